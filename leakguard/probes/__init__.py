@@ -1,0 +1,1 @@
+"""Cheap readings of one process or node."""

@@ -1,0 +1,1 @@
+"""The data that every layer shares, and its format on disk."""

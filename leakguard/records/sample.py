@@ -1,0 +1,38 @@
+"""Readings, as they are judged and recorded. None always means "not available", never zero."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One reading of one process."""
+
+    process: str
+    pid: int
+    iteration: int
+    seconds: float
+    """Since the watch on this process began, on a monotonic clock."""
+    rss_bytes: int | None = None
+    private_bytes: int | None = None
+    """Anonymous memory, resident or swapped out. It leaves out the shared object store."""
+    malloc_bytes: int | None = None
+    """Handed out by glibc's malloc and not yet freed, whether or not its pages were touched."""
+    python_blocks: int | None = None
+    tensors: int | None = None
+    descriptors: int | None = None
+    threads: int | None = None
+    gpu_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class ResultSample:
+    """One reading of one Tune result."""
+
+    process: str
+    iteration: int
+    result_bytes: int
+    result_keys: int
+    history_bytes: int | None
+    largest_keys: tuple[tuple[str, int], ...]
+    partial: bool
+    """The result was too large to visit whole, so part of its size is extrapolated."""
