@@ -1,0 +1,183 @@
+"""The verdict on one process, from all of its signals."""
+
+from dataclasses import replace
+from math import inf
+
+from leakguard.detect.buffer import BufferAccount, BufferFill, Filling
+from leakguard.detect.history import History
+from leakguard.detect.scale import DESCRIPTORS, LIVE_BYTES, PRIVATE_BYTES, THREADS, Scale
+from leakguard.detect.series import Growth, SeriesJudge
+from leakguard.detect.trend import slope
+from leakguard.records.sample import Sample
+
+# Python's small objects bypass malloc. This is the size of a float, so it errs low.
+_BYTES_PER_BLOCK = 32
+
+# For each second signal, the most bytes of growth that one unit of it can speak for.
+_WITNESSES = {"malloc_bytes": 4.0, "python_blocks": 512.0, "tensors": inf}
+_SIGNALS = ("private_bytes", "descriptors", "threads", *_WITNESSES)
+
+
+class _Memory(SeriesJudge):
+    """Judges a sum of changes, so that those with a known cause can be left out."""
+
+    def __init__(self, scale: Scale) -> None:
+        super().__init__("private_bytes", scale)
+        self._total = 0.0
+        self._moved_at = 0
+        self._guessed = False
+
+    def move(self, iteration: int, seconds: float, change: float | None) -> None:
+        """Over one change that is not evidence, a known leak is taken to go on as before."""
+        if change is not None:
+            self._total += change
+        elif (growth := self.growth()) and not self._guessed:
+            self._total += growth.per_iteration * (iteration - self._moved_at)
+        self._moved_at, self._guessed = iteration, change is None
+        self.add(iteration, seconds, self._total)
+
+
+class ProcessJudge:
+    """Judges one process. A restarted worker needs a new one.
+
+    Memory is judged twice. Private bytes see every leak, but through the allocator's noise and
+    only once its free space is used up. Live bytes, allocated and not freed, have neither fault
+    but miss what bypasses malloc and Python. Growth in either is growth in "private_bytes".
+    """
+
+    def __init__(self) -> None:
+        self._begin()
+
+    def _begin(self) -> None:
+        self._private = _Memory(PRIVATE_BYTES)
+        self._live = _Memory(LIVE_BYTES)
+        self._counts = {
+            "descriptors": SeriesJudge("descriptors", DESCRIPTORS),
+            "threads": SeriesJudge("threads", THREADS),
+        }
+        self._witnesses = {name: History() for name in _WITNESSES}
+        self._buffer = BufferAccount()
+        self._last: Sample | None = None
+        self._readings: dict[str, int] = {}
+        # Each signal's change since the first sample, and the time, less all disturbances.
+        self._totals = dict.fromkeys(_SIGNALS, 0.0)
+        self._seconds = self._pace = 0.0
+        self._disturbed = False
+        self._growths: tuple[Growth, ...] | None = ()
+
+    def add(self, sample: Sample, buffer: BufferFill | None = None) -> None:
+        iteration = self._advance(sample)
+        if iteration is None:
+            return
+        changes = self._changes(sample)
+        totals, seconds = self._totals, self._seconds
+        for name, change in changes.items():
+            totals[name] += change
+            if name in self._counts:
+                self._counts[name].add(iteration, seconds, totals[name])
+            elif name in self._witnesses:
+                self._witnesses[name].add(iteration, seconds, totals[name])
+        self._judge_memory(iteration, changes, buffer)
+        self._disturbed, self._growths = False, None
+
+    def growths(self) -> tuple[Growth, ...]:
+        """What is growing now as a leak would, memory first."""
+        if self._growths is None:
+            found = (self._memory_growth(), *(judge.growth() for judge in self._counts.values()))
+            self._growths = tuple(filter(None, found))
+        return self._growths
+
+    def filling(self) -> Filling | None:
+        """The growth that the replay buffers explain, until they are full."""
+        return self._buffer.filling(leaking=bool(self._private.growth() or self._live.growth()))
+
+    def disturb(self) -> None:
+        """Leaves the change and the pause before the next sample out of the evidence.
+
+        For one-offs only: called at each regular clean-up, it would make a sawtooth a leak.
+        """
+        self._disturbed = True
+
+    def _advance(self, sample: Sample) -> int | None:
+        last = self._last
+        if last and sample.iteration == last.iteration:
+            return None
+        if last and sample.iteration < last.iteration:
+            self._begin()
+        elif last:
+            gap, pause = sample.iteration - last.iteration, sample.seconds - last.seconds
+            if self._disturbed:
+                pause = min(pause, self._pace * gap)
+            self._seconds += pause
+            self._pace = pause / gap
+        self._last = sample
+        return sample.iteration
+
+    def _changes(self, sample: Sample) -> dict[str, float]:
+        """Of the signals that were read, each since it was last read."""
+        changes: dict[str, float] = {}
+        for name in _SIGNALS:
+            reading = getattr(sample, name)
+            if reading is not None:
+                changes[name] = (
+                    0 if self._disturbed else reading - self._readings.get(name, reading)
+                )
+                self._readings[name] = reading
+            elif self._disturbed:
+                self._readings.pop(name, None)
+        return changes
+
+    def _judge_memory(
+        self, iteration: int, changes: dict[str, float], buffer: BufferFill | None
+    ) -> None:
+        private, live = changes.get("private_bytes"), _live(changes)
+        allowed = 0.0
+        if buffer:
+            totals = self._totals
+            memory = (
+                None if private is None else totals["private_bytes"],
+                None if live is None else _live(totals),
+            )
+            blocks = round(totals["python_blocks"]) if "python_blocks" in changes else None
+            allowed = self._buffer.add(iteration, self._seconds, buffer, memory, blocks)
+        for gauge, change in ((self._private, private), (self._live, live)):
+            if change is not None:
+                moot = self._disturbed or allowed == inf
+                gauge.move(iteration, self._seconds, None if moot else change - allowed)
+
+    def _memory_growth(self) -> Growth | None:
+        found = [growth for judge in (self._private, self._live) if (growth := judge.growth())]
+        if not found:
+            return None
+        growth = found[0]
+        since = min(each.since_iteration for each in found)
+        an_iteration, a_second = self._buffer.benefit_of_doubt()
+        return replace(
+            growth,
+            per_iteration=growth.per_iteration + an_iteration,
+            per_iteration_range=_raise_top(growth.per_iteration_range, an_iteration),
+            per_second=growth.per_second + a_second,
+            per_second_range=_raise_top(growth.per_second_range, a_second),
+            since_iteration=since,
+            period=max(each.period for each in found),
+            agreeing=tuple(name for name in _WITNESSES if self._agrees(name, growth)),
+        )
+
+    def _agrees(self, name: str, growth: Growth) -> bool:
+        history = self._witnesses[name]
+        if history.samples < 3:
+            return False
+        window = history.reaching(growth.since_iteration)
+        rate, error = slope(window.iterations, window.values)
+        # Steps make the error large: with four of them it is half the rate.
+        return rate > 1.5 * error and rate * _WITNESSES[name] >= growth.per_iteration
+
+
+def _live(amounts: dict[str, float]) -> float | None:
+    if "malloc_bytes" not in amounts and "python_blocks" not in amounts:
+        return None
+    return amounts.get("malloc_bytes", 0) + _BYTES_PER_BLOCK * amounts.get("python_blocks", 0)
+
+
+def _raise_top(bounds: tuple[float, float], extra: float) -> tuple[float, float]:
+    return bounds[0], bounds[1] + extra

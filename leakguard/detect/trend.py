@@ -1,0 +1,114 @@
+"""Whether one window of a series rises as a leak does: in a straight line, all the way."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from itertools import accumulate
+from math import hypot, sqrt
+from operator import mul, sub, truediv
+from statistics import median
+from typing import NamedTuple
+
+from leakguard.detect.history import History, Window
+
+# One jump lands in two increments where it falls inside a block.
+_JUMPS = 2
+_MIN_CONFIDENCE = 4.5
+_MAX_SCATTER = 0.045
+_SLOWING = 0.8
+
+
+class Slope(NamedTuple):
+    rate: float
+    error: float
+    """The rate's standard error if the series is a random walk; too large if noise is bounded."""
+
+
+class Rise(NamedTuple):
+    """Evidence of steady growth."""
+
+    rate: float
+    error: float
+    pace: float
+    """Seconds per iteration."""
+    since: float
+    base: float
+    """The value at `since`."""
+    level: int
+    """The finest level of the history at which the growth looks steady."""
+    period: int = 1
+
+
+def increments(values: Sequence[float]) -> list[float]:
+    return list(map(sub, values[1:], values))
+
+
+def slope(iterations: Sequence[float], values: Sequence[float]) -> Slope:
+    """Of three points or more."""
+    span = iterations[-1] - iterations[0]
+    rate = (values[-1] - values[0]) / span
+    surprises = increments([v - rate * i for i, v in zip(iterations, values, strict=True)])
+    count = len(surprises)
+    return Slope(rate, hypot(*surprises) * sqrt(count / (count - 1)) / span)
+
+
+def without_jumps(iterations: Sequence[float], values: Sequence[float]) -> list[float]:
+    """The values less their brief spikes and their largest one-off rises. Falls are kept."""
+    gaps = increments(iterations)
+    rises = increments([*map(min, values, values[1:]), values[-1]])
+    usual = median(map(truediv, rises, gaps))
+    excess = [rise - usual * gap for rise, gap in zip(rises, gaps, strict=True)]
+    ranked = sorted(excess)
+    bar = 3 * max(ranked[-_JUMPS - 1], -ranked[0], 0.0)
+    for jump in ranked[-_JUMPS:]:
+        if jump > bar:
+            rises[excess.index(jump)] -= jump
+    return list(accumulate(rises, initial=0.0))
+
+
+def steady_slope(window: Window) -> Slope | None:
+    """The slope of a window that rises steadily, or None."""
+    iterations = window.iterations
+    values = without_jumps(iterations, window.values)
+    net = slope(iterations, values)
+    if net.rate <= _MIN_CONFIDENCE * net.error:
+        return None
+    rate, scatter = _line(iterations, values)
+    if scatter > _MAX_SCATTER * values[-1]:
+        return None
+    third = len(values) // 3
+    first, middle, last = (
+        _line(iterations[part], values[part])[0]
+        for part in (slice(third + 1), slice(third, -third), slice(-third - 1, None))
+    )
+    if min(first, middle) < rate / 2 or last < _SLOWING * max(first, rate):
+        return None
+    return Slope(rate, net.error)
+
+
+def is_slowing(history: History, level: int, rate: float) -> bool:
+    """Whether this level's window is the tail of faster growth, as in warm-up and fragmentation.
+
+    Any curve looks straight from close by, so this asks the coarser levels what came before.
+    """
+    start = history.window(level).iterations[0]
+    earlier = []
+    for coarser in range(level + 1, history.levels):
+        window = history.window(coarser)
+        before = window.part(0, bisect_left(window.iterations, start))
+        if len(before.values) > 4:
+            earlier.append(
+                median(map(truediv, increments(before.values), increments(before.iterations)))
+            )
+    # Growth that follows a calm is new, however fast the series once rose.
+    return bool(earlier) and earlier[0] > rate / 2 and rate < _SLOWING * max(earlier)
+
+
+def _line(xs: Sequence[float], ys: Sequence[float]) -> tuple[float, float]:
+    """The least-squares slope, and the points' root-mean-square distance from that line."""
+    count = len(xs)
+    centre = sum(xs) / count
+    offsets = [x - centre for x in xs]
+    moment = sum(map(mul, offsets, ys))
+    rate = moment / sum(map(mul, offsets, offsets))
+    unexplained = sum(map(mul, ys, ys)) - sum(ys) ** 2 / count - rate * moment
+    return rate, sqrt(max(unexplained, 0.0) / count)

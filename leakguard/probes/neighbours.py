@@ -1,0 +1,132 @@
+"""How the growing processes of one user on one node learn of each other, with or without Ray.
+
+Each keeps a small file in a private folder while it grows. A healthy process touches nothing.
+Every failure is silent, and costs only a forecast that leaves a neighbour out.
+"""
+
+import hashlib
+import json
+import os
+import socket
+import stat
+import tempfile
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from math import isfinite
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from leakguard.records.limit import Demand
+
+_MAX_FILE_BYTES = 64 * 1024
+
+
+def publish(
+    demands: Sequence[Demand], valid_seconds: float = 3600, *, temp_dir: Path | None = None
+) -> None:
+    """Replaces this process's entry, which lapses if it is not renewed in `valid_seconds`."""
+    if not demands:
+        withdraw(temp_dir=temp_dir)
+        return
+    folder, name = _folder(temp_dir, create=True), _process_name(os.getpid())
+    if folder is None or name is None:
+        return
+    # All processes of a node share the monotonic clock.
+    entry = {"until": time.monotonic() + valid_seconds, "demands": list(map(asdict, demands))}
+    draft = folder / f"{name}.{threading.get_ident()}.tmp"
+    try:
+        draft.write_text(json.dumps(entry))
+        draft.replace(folder / f"{name}.json")
+    except OSError:
+        _remove(draft)
+
+
+def withdraw(*, temp_dir: Path | None = None) -> None:
+    """Removes this process's entry, if it has one."""
+    if (folder := _folder(temp_dir)) and (name := _process_name(os.getpid())):
+        _remove(folder / f"{name}.json")
+
+
+def read_neighbours(*, temp_dir: Path | None = None) -> tuple[Demand, ...]:
+    """What the other living processes have published. Entries of dead ones are removed."""
+    folder = _folder(temp_dir)
+    if folder is None:
+        return ()
+    demands: list[Demand] = []
+    with suppress(OSError):
+        for path in sorted(folder.iterdir()):
+            name = path.name.partition(".")[0]
+            pid = name.partition("-")[0]
+            if not pid.isdecimal():
+                continue
+            if _process_name(int(pid)) != name:
+                _remove(path)
+            elif path.suffix == ".json" and int(pid) != os.getpid():
+                demands += _read(path)
+    return tuple(demands)
+
+
+def _folder(temp_dir: Path | None, create: bool = False) -> Path | None:
+    """None unless it is a real folder that is ours alone: anyone can write to the temp dir."""
+    if not hasattr(os, "geteuid"):
+        return None
+    try:
+        parent = temp_dir or Path(tempfile.gettempdir())
+        folder = parent / f"leakguard-{os.geteuid()}-{_pid_space()}"
+        if create:
+            folder.mkdir(mode=0o700, exist_ok=True)
+        status = folder.lstat()
+    except OSError:
+        return None
+    ours = stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid()
+    return folder if ours and not status.st_mode & 0o077 else None
+
+
+def _pid_space() -> str:
+    """Nodes and containers may share a temp dir, but their pids mean nothing to each other."""
+    namespace = ""
+    with suppress(OSError):
+        namespace = os.readlink("/proc/self/ns/pid")
+    return hashlib.sha256(os.fsencode(socket.gethostname() + namespace)).hexdigest()[:8]
+
+
+def _process_name(pid: int) -> str | None:
+    """The pid and its start time, which tells a reused pid apart; None if it has ended."""
+    try:
+        if psutil.LINUX:
+            # psutil's start time moves when the wall clock is set; this count of ticks does not.
+            fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+            return None if fields[0] == b"Z" else f"{pid}-{int(fields[19])}"
+        process = psutil.Process(pid)
+        ended = process.status() == psutil.STATUS_ZOMBIE
+        return None if ended else f"{pid}-{int(process.create_time())}"
+    except (OSError, IndexError, OverflowError, psutil.Error):
+        return None
+
+
+def _read(path: Path) -> list[Demand]:
+    try:
+        with path.open() as file:
+            entry = json.loads(file.read(_MAX_FILE_BYTES))
+        return list(map(_demand, entry["demands"])) if time.monotonic() < entry["until"] else []
+    except (OSError, ValueError, LookupError, TypeError, OverflowError):
+        return []
+
+
+def _demand(fields: dict[str, Any]) -> Demand:
+    rate, low, high = map(float, (fields["bytes_per_second"], *fields["bytes_per_second_range"]))
+    if not isfinite(rate + low + high):
+        raise ValueError("a rate is not finite")
+    to_go = fields["bytes_to_go"]
+    scopes = tuple(map(str, fields["scopes"]))
+    return Demand(rate, (low, high), scopes, None if to_go is None else int(to_go))
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()
