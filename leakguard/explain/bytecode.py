@@ -1,0 +1,111 @@
+"""What each line of the user's code mentions, read from bytecode, so that no source is needed."""
+
+import dis
+import os
+import tokenize
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from types import CodeType, FunctionType
+
+ADDS = frozenset(
+    (
+        *("append", "appendleft", "extend", "extendleft", "insert", "add", "update", "setdefault"),
+        *("put", "put_nowait", "write", "heappush", "insort"),
+    )
+)
+_STORES = ("STORE_ATTR", "STORE_FAST", "STORE_GLOBAL", "STORE_NAME", "STORE_DEREF")
+_NAMED = frozenset((*dis.hasname, *dis.haslocal, *dis.hasfree))
+_LONGEST_TEXT = 160
+
+
+@dataclass(frozen=True)
+class Place:
+    filename: str
+    line: int
+
+    @property
+    def source(self) -> str:
+        return f"{os.path.basename(self.filename)}:{self.line}"
+
+    def text(self) -> str | None:
+        # Not linecache, which would keep the whole file for the rest of the run.
+        try:
+            with tokenize.open(self.filename) as file:
+                line = next(islice(file, max(0, self.line - 1), None), "")
+        except (OSError, SyntaxError, UnicodeDecodeError):
+            return None
+        return line.strip()[:_LONGEST_TEXT] or None
+
+
+@dataclass
+class Line:
+    place: Place
+    loads: set[str] = field(default_factory=set)
+    stores: set[str] = field(default_factory=set)
+    numbers: set[float] = field(default_factory=set)
+    operations: set[str] = field(default_factory=set)
+
+
+def mentioning(codes: Iterable[CodeType], *names: str) -> Iterator[CodeType]:
+    """The functions, nested ones included, that use any of these names."""
+    queue = list(codes)
+    seen: set[int] = set()
+    for code in queue:
+        if id(code) in seen:
+            continue
+        seen.add(id(code))
+        queue += (constant for constant in code.co_consts if type(constant) is CodeType)
+        used = (*code.co_names, *code.co_varnames, *code.co_freevars, *code.co_cellvars)
+        if any(name in used for name in names):
+            yield code
+
+
+def lines_of(code: CodeType) -> list[Line]:
+    starts = {start: line for start, _, line in code.co_lines() if line is not None}
+    lines: dict[int, Line] = {}
+    number = code.co_firstlineno
+    for instruction in dis.get_instructions(code):
+        number = starts.get(instruction.offset, number)
+        if number not in lines:
+            lines[number] = Line(Place(code.co_filename, number))
+        line, argument = lines[number], instruction.argval
+        line.operations.add(instruction.opname)
+        if instruction.opcode in _NAMED:
+            # From Python 3.13 one instruction can carry two names.
+            names = argument if type(argument) is tuple else (argument,)
+            (line.stores if instruction.opname.startswith(_STORES) else line.loads).update(names)
+        elif instruction.opname == "LOAD_CONST" and type(argument) in (int, float):
+            line.numbers.add(abs(argument))
+    return list(lines.values())
+
+
+def lines_adding_to(codes: Iterable[CodeType], name: str, is_container: bool) -> list[Place]:
+    """Lines that look as if they make `name` larger, the likeliest first."""
+    ranked: list[tuple[int, Place]] = []
+    for code in mentioning(codes, name):
+        for line in lines_of(code) if code.co_name != "__init__" else ():
+            reads, writes = name in line.loads, name in line.stores
+            if reads and (line.loads & ADDS or "STORE_SUBSCR" in line.operations):
+                adds_a_constant = line.loads <= {name, "self", *ADDS}
+                ranked.append((0 if is_container and not adds_a_constant else 2, line.place))
+            elif reads and writes:
+                ranked.append((1, line.place))
+            elif writes and not is_container:
+                ranked.append((3, line.place))
+    return [place for _, place in sorted(ranked, key=lambda pair: pair[0])]
+
+
+def places_mentioning(codes: Iterable[CodeType], name: str) -> frozenset[Place]:
+    return frozenset(
+        line.place
+        for code in mentioning(codes, name)
+        for line in lines_of(code)
+        if name in line.loads or name in line.stores
+    )
+
+
+def methods(namespaces: Iterable[dict[str, object]]) -> list[CodeType]:
+    values = [value for namespace in namespaces for value in list(namespace.values())]
+    functions = [value.fget if type(value) is property else value for value in values]
+    return [function.__code__ for function in functions if type(function) is FunctionType]

@@ -1,0 +1,81 @@
+"""The limit of a plain container that its owner keeps short, such as a list used as a ring.
+
+A `capacity` beside a list proves nothing, since a log can leak beside a ring buffer. The code
+must also take items out of that very container, or compare its length with the limit.
+"""
+
+import re
+from collections.abc import Callable, Iterable
+from types import CodeType
+
+from leakguard.explain import bytecode, peek
+from leakguard.explain.bytecode import Line
+
+_LIMIT_NAME = re.compile(
+    r"capacity|maxlen|(^|_)(cap|max|limit|window)($|_)|maxsize"
+    r"|(buffer|buf|memory|mem|replay|cache|queue|history)_?(size|len)",
+    re.IGNORECASE,
+)
+_OTHER_LIMIT = re.compile(r"(^|_)min|start|warm|batch|step|episode|epoch|iter|time", re.IGNORECASE)
+_REMOVES = frozenset(
+    ("pop", "popleft", "popitem", "remove", "discard", "heappop", "heappushpop", "heapreplace")
+)
+_SLICES = frozenset(("BUILD_SLICE", "BINARY_SLICE", "STORE_SLICE"))
+
+
+def limit_in_code(
+    codes: Iterable[CodeType],
+    name: str,
+    length: int,
+    is_list: bool,
+    lookup: Callable[[str], object],
+) -> int | None:
+    """How many items the container called `name` is held to. `lookup` gives a name's value."""
+    functions = [
+        bytecode.lines_of(code)
+        for code in bytecode.mentioning(codes, name)
+        if code.co_name != "__init__"
+    ]
+    uses = [[line for line in lines if name in line.loads] for lines in functions]
+    is_trimmed = any(_trims(line, name, is_list) for used in uses for line in used)
+    stated: list[object] = []
+    nearby: list[object] = []
+    for lines, used in zip(functions, uses, strict=True):
+        tests = [line for line in used if "len" in line.loads and "COMPARE_OP" in line.operations]
+        trims = [line for line in used if _trims(line, name, is_list)]
+        if trims or any(_empties(line, name) for line in lines if _follows(line, tests)):
+            for line in (*tests, *(line for line in trims if line.operations & _SLICES)):
+                stated += (*map(lookup, line.loads), *line.numbers)
+        elif is_trimmed or any(
+            line.loads & bytecode.ADDS for line in used if _follows(line, tests)
+        ):
+            stated += map(lookup, _limit_names(tests))
+        if trims:
+            nearby += map(lookup, _limit_names(lines))
+    return _smallest(stated, length) or _smallest(nearby, length)
+
+
+def _trims(line: Line, name: str, is_list: bool) -> bool:
+    if line.loads & _REMOVES or "DELETE_SUBSCR" in line.operations:
+        return True
+    if is_list and line.operations & {"STORE_SUBSCR", "STORE_SLICE"}:
+        return True
+    return name in line.stores and bool(line.operations & _SLICES)
+
+
+def _empties(line: Line, name: str) -> bool:
+    return name in line.stores or {name, "clear"} <= line.loads
+
+
+def _follows(line: Line, tests: list[Line]) -> bool:
+    return any(0 <= line.place.line - test.place.line <= 4 for test in tests)
+
+
+def _limit_names(lines: list[Line]) -> list[str]:
+    loads = (load for line in lines for load in line.loads)
+    return [load for load in loads if _LIMIT_NAME.search(load) and not _OTHER_LIMIT.search(load)]
+
+
+def _smallest(values: Iterable[object], length: int) -> int | None:
+    counts = (peek.count(value) for value in values)
+    return min((count for count in counts if count is not None and count >= length), default=None)

@@ -1,0 +1,101 @@
+"""Readings that are cheap enough to take between two lines."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable
+
+from leakguard.explain.bytecode import Place
+from leakguard.explain.tracer import Site
+from leakguard.probes.malloc import malloc_bytes
+
+_ENOUGH_RISES = 24
+_SIZE_CLASSES = 1 / math.log(1.05)
+
+
+class Rises:
+    """The lines at which a number goes up, such as the length of a list."""
+
+    def __init__(self, reading: Callable[[], int | None]) -> None:
+        self.places: Counter[Place] = Counter()
+        self._reading: Callable[[], int | None] | None = reading
+        self._last: int | None = None
+        self._seen = 0
+
+    def read(self, site: Site | None) -> bool:
+        if self._reading is None:
+            return False
+        now, last = self._reading(), self._last
+        self._last = now
+        if now is not None and last is not None and now > last and site and site.place:
+            self.places[site.place] += 1
+            self._seen += 1
+        if self._seen >= _ENOUGH_RISES:
+            self.release()
+        return self._reading is not None
+
+    def release(self) -> None:
+        """Let go of the user's object that is being read."""
+        self._reading = None
+
+
+class Survivors:
+    """The lines that made the members of a set, counting only members that are still there."""
+
+    def __init__(self, members: Callable[[], Collection[Hashable]]) -> None:
+        self._members = members
+        self._last: set[Hashable] | None = None
+        self._made_at: dict[Hashable, Site] = {}
+
+    def read(self, site: Site | None) -> bool:
+        now = set(self._members())
+        if self._last is not None and now != self._last:
+            for member in self._last - now:
+                self._made_at.pop(member, None)
+            if site is not None:
+                self._made_at.update(dict.fromkeys(now - self._last, site))
+        self._last = now
+        return len(self._made_at) < 4 * _ENOUGH_RISES
+
+    def makers(self) -> dict[Hashable, Site]:
+        now = set(self._members())
+        return {member: site for member, site in self._made_at.items() if member in now}
+
+
+class MallocFlow:
+    """The line whose allocations are never given back.
+
+    Most lines that allocate make temporaries that some other line frees. A free of the same size
+    cancels them.
+    """
+
+    def __init__(self, reading: Callable[[], int | None] = malloc_bytes) -> None:
+        self._reading = reading
+        self._last: int | None = None
+        self._net: Counter[Site | None] = Counter()
+        self._taken: dict[int, Counter[Site | None]] = defaultdict(Counter)
+        self._freed: Counter[int] = Counter()
+
+    def read(self, site: Site | None) -> bool:
+        now, last = self._reading(), self._last
+        self._last = now
+        if now is not None and last is not None and now != last:
+            self._net[site] += now - last
+            size_class = round(math.log(abs(now - last)) * _SIZE_CLASSES)
+            if now > last:
+                self._taken[size_class][site] += now - last
+            else:
+                self._freed[size_class] += last - now
+        return now is not None
+
+    def culprit(self, part: float = 1.0, besides: Collection[Place] = ()) -> Site | None:
+        """The site that kept about `part` of what was kept in all, if there is one."""
+        wanted = part * sum(self._net.values())
+        kept: dict[Site, float] = defaultdict(float)
+        for size_class, taken in self._taken.items():
+            surviving = max(0.0, 1 - self._freed[size_class] / taken.total())
+            for site, size in taken.items():
+                if site is not None and site.place not in besides:
+                    kept[site] += size * surviving
+        sizes = {site: min(size, self._net[site]) for site, size in kept.items()}
+        likely = [site for site, size in sizes.items() if size >= 0.3 * wanted > 0]
+        return min(likely, key=lambda site: abs(math.log(sizes[site] / wanted)), default=None)

@@ -1,0 +1,78 @@
+"""Which paths grew between two tables. Pure arithmetic."""
+
+from dataclasses import dataclass, replace
+
+from leakguard.explain.edges import ANY_ITEM
+from leakguard.explain.table import Entry, Table
+
+
+@dataclass(frozen=True)
+class Change:
+    """A path's own growth: what no longer path accounts for."""
+
+    size: float
+    untouched: float = 0
+    graph: float = 0
+    count: int = 0
+
+    def __add__(self, other: "Change") -> "Change":
+        return Change(
+            self.size + other.size,
+            self.untouched + other.untouched,
+            self.graph + other.graph,
+            self.count + other.count,
+        )
+
+
+def changes(before: Table, after: Table) -> dict[str, Change]:
+    """Give each byte of growth to the deepest path that stands for the same thing both times."""
+    found: dict[str, Change] = {}
+    for path, now in after.entries.items():
+        then = before.entries.get(path)
+        if (
+            then is None
+            and before.partial
+            and (not now.parent or _is_cut(now.parent, before, after))
+        ):
+            continue
+        if now.parent is not None and not (
+            now.parent in found and _is_a_place(path, then, now, found[now.parent])
+        ):
+            continue
+        then = then or Entry(now.parent, 0)
+        found[path] = _change(then, now)
+        if now.parent is not None and not _is_cut(now.parent, before, after):
+            rest = found[now.parent]
+            found[now.parent] = replace(
+                rest,
+                size=rest.size - (now.size - then.size),
+                untouched=rest.untouched - (now.untouched - then.untouched),
+                graph=rest.graph - (now.graph - then.graph),
+            )
+    return found
+
+
+def _is_a_place(path: str, then: Entry | None, now: Entry, parent: Change) -> bool:
+    """A new item is its container's growth, while a new attribute is its own."""
+    if now.name is not None:
+        return True
+    if path.endswith(ANY_ITEM):
+        return then is not None and then.objects == now.objects and parent.count == 0
+    return then is not None or parent.count == 0
+
+
+def _is_cut(path: str, before: Table, after: Table) -> bool:
+    return after.entries[path].cut or (path in before.entries and before.entries[path].cut)
+
+
+def _change(then: Entry, now: Entry) -> Change:
+    added = (now.count or 0) - (then.count or 0)
+    was_cut = then.cut or now.cut
+    if was_cut or (added and (then.sampled or now.sampled)):
+        # The two sizes rest on different items, so their difference is noise. The count is exact.
+        part = added / max(now.count or 0, then.count or 0, 1)
+        basis = now if added > 0 else then
+        return Change(basis.size * part, basis.untouched * part, basis.graph * part, added)
+    return Change(
+        now.size - then.size, now.untouched - then.untouched, now.graph - then.graph, added
+    )

@@ -1,0 +1,130 @@
+"""The things that a process holds and that are counted rather than weighed."""
+
+import gc
+import io
+import os
+import socket
+import threading
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from leakguard.explain import origin, peek
+from leakguard.explain.readers import Ledger, Reader, reader_for
+
+_SHM = "/dev/shm"
+
+
+@dataclass(frozen=True)
+class Handle:
+    members: Callable[[], Collection[str]]
+    noun: Callable[[str], str]
+    """What one member is, in the plural, with nothing of the user's data in it."""
+    counters: dict[str, Callable[[Any], int]]
+    """For each class that stands for a member, whether one of its objects is open."""
+    advice: str
+
+    def reader(self, cls: type, ledger: Ledger) -> Reader:
+        """The usual walk, in which an open member has a size of 1 and all else 0."""
+        names = peek.lineage(cls)
+        counter = next((self.counters[name] for name in self.counters if name in names), None)
+        is_ours = origin.of_class(cls) == origin.OURS
+        children = gc.get_referents if counter else reader_for(cls, ledger)[1]
+        return (lambda _: 0) if is_ours or counter is None else counter, children
+
+
+def _listing(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
+
+
+def _descriptors() -> list[str]:
+    """Listing them takes a descriptor, which is always the lowest free one."""
+    try:
+        folder = os.open("/proc/self/fd", os.O_RDONLY)
+    except OSError:
+        return []
+    try:
+        own = os.dup(folder)  # The number that `listdir` is about to take for its own copy.
+        os.close(own)
+        return [name for name in os.listdir(folder) if name not in (str(folder), str(own))]
+    except OSError:
+        return []
+    finally:
+        os.close(folder)
+
+
+def _descriptor_noun(number: str) -> str:
+    with suppress(OSError):
+        target = os.readlink(f"/proc/self/fd/{number}")
+        if target.startswith(_SHM):
+            return "open shared memory segments"
+        if target.startswith("/"):
+            return "open files"
+        kind = target.removeprefix("anon_inode:").partition(":")[0].strip("[]")
+        return f"open {kind}s" if kind in ("socket", "pipe") else f"open {kind} descriptors"
+    return "open descriptors"
+
+
+def _thread_noun(number: str) -> str:
+    for thread in threading.enumerate():
+        if str(peek.attribute(thread, "_native_id")) == number:
+            target = peek.attribute(thread, "_target")
+            function = peek.attribute(target, "__func__") or target
+            if type(function) is type(_thread_noun):
+                if function.__module__ == "concurrent.futures.thread":
+                    return "threads of executors that were never shut down"
+                return f"threads running {function.__name__}()"
+            return f"{peek.class_name(type(thread))} threads"
+    return "threads started by native code"
+
+
+def _shm_files() -> list[str]:
+    return _listing(_SHM)
+
+
+def _shm_noun(name: str) -> str:
+    for prefix, noun in (("psm_", "SharedMemory"), ("torch_", "torch"), ("sem.", "semaphore")):
+        if name.startswith(prefix):
+            return f"{noun} files in {_SHM}"
+    return f"files in {_SHM}"
+
+
+def _is_open_file(file: Any) -> int:
+    return int(not io.FileIO.closed.__get__(file))
+
+
+def _has_descriptor(name: str) -> Callable[[Any], int]:
+    return lambda value: int(peek.count(peek.attribute(value, name)) is not None)
+
+
+HANDLES = {
+    "descriptors": Handle(
+        _descriptors,
+        _descriptor_noun,
+        {
+            "_io.FileIO": _is_open_file,
+            "_socket.socket": lambda value: int(socket.socket.fileno(value) >= 0),
+            "multiprocessing._ConnectionBase": _has_descriptor("_handle"),
+            "multiprocessing.SharedMemory": _has_descriptor("_fd"),
+        },
+        "close each one when you are done with it, best by opening it in a `with` block",
+    ),
+    "threads": Handle(
+        lambda: _listing("/proc/self/task"),
+        _thread_noun,
+        {"threading.Thread": lambda thread: int(threading.Thread.is_alive(thread))},
+        "start them once and reuse them, or stop and join() each one; for an executor, call "
+        "shutdown()",
+    ),
+    "shm_files": Handle(
+        _shm_files,
+        _shm_noun,
+        {"multiprocessing.SharedMemory": lambda _: 1},
+        "they take memory until they are removed, even after the process ends: call unlink() on "
+        "each one when you are done with it",
+    ),
+}

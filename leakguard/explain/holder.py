@@ -1,0 +1,297 @@
+"""What can be told about a growing path while its objects are at hand."""
+
+import gc
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from types import CodeType, FunctionType
+from typing import Any
+
+from leakguard.explain import bytecode, catalogue, ceiling, origin, peek, tf_state, wording
+from leakguard.explain.bytecode import Place
+from leakguard.explain.edges import ANY_ITEM
+from leakguard.explain.fill import Fill, fill_of
+from leakguard.explain.growth import Change
+from leakguard.explain.look import Look
+from leakguard.records.finding import Kind
+
+_MEASURED_LIBRARIES = (origin.PYTHON, "numpy", "torch", "pandas")
+_KERAS_TYPES = frozenset(("keras.Layer", "tf_keras.Layer"))
+
+
+@dataclass(frozen=True)
+class Holder:
+    """Names and numbers only, so it may outlive the pause."""
+
+    name: str
+    kind: Kind
+    description: str
+    owner: str
+    advice: str
+    group: tuple[object, ...]
+    """Holders of one group are one cause, such as the same list in each of several envs."""
+    family: str | None
+    """The container that this is an item of, which names the cause if several items grow."""
+    size: float
+    size_when_full: float | None
+    native: bool
+    """Its items own memory that the walk cannot see."""
+    likely_lines: tuple[Place, ...]
+    mentions: frozenset[Place]
+    definition: Place | None
+
+
+def holder_at(look: Look, path: str, change: Change) -> Holder:
+    chain = look.chain(path)
+    entry, value = look.table.entries[path], look.values(path)[0]
+    types = peek.lineage(type(value))
+    fill = fill_of(value, types)
+    named = next(step for step in chain if look.table.entries[step].name is not None)
+    variable = look.table.entries[named].name or ""
+    keeper = _keeper(look, named)
+    item = peek.newest_item(value)
+    along = [look.values(step)[0] for step in chain]
+    known = catalogue.known(
+        {look.table.entries[step].name or "" for step in chain},
+        {name for held in (item, *along) for name in peek.lineage(type(held))},
+    )
+    owner = _owner(look, chain)
+    if known is not None and owner == origin.USER and not known.native and known.name is None:
+        known = None  # The user's own list of episodes is not RLlib's endless episode.
+
+    limit = entry.limit or _limit_in_code(look, path, named, keeper)
+    full = _size_when_full(look, path, change, limit)
+    name = _without_items(path)
+    holder = Holder(
+        name=name,
+        kind="python-object",
+        description=wording.describe(value, fill, entry.count, limit),
+        owner=owner,
+        advice=_advice(value, fill, change, limit, owner),
+        group=(name,) if keeper is None else (id(type(keeper)), path[len(named) :], variable),
+        family=None if entry.name or entry.parent is None else _without_items(entry.parent),
+        size=entry.size,
+        size_when_full=full,
+        native=change.count > 0 and _is_opaque(item),
+        likely_lines=tuple(
+            bytecode.lines_adding_to(
+                _users_code(look, keeper), variable, fill.noun not in ("tensor", "array")
+            )
+        ),
+        mentions=bytecode.places_mentioning(look.user_code, variable),
+        definition=_definition(value),
+    )
+    if full is not None:
+        return _bounded(holder, change, fill)
+    if change.graph > 0.5 * change.size > 0:
+        return _with_graph(holder, fill, variable)
+    if fill.noun == "tf.function":
+        advice = tf_state.retracing_advice(value)
+        return replace(holder, kind="tensorflow", advice=advice, native=True)
+    if known is not None:
+        description = f"{entry.count:,} {known.noun}" if known.noun else holder.description
+        return replace(
+            holder,
+            kind=known.kind,
+            advice=known.advice,
+            native=known.native,
+            description=description,
+            group=(known,),
+        )
+    if owner in ("tensorflow", "keras", "tf_keras") or _KERAS_TYPES & peek.lineage(type(item)):
+        return replace(holder, kind="tensorflow", advice=tf_state.REBUILT_ADVICE, native=True)
+    return holder
+
+
+def reading_at(look: Look, path: str) -> Callable[[], int | None] | None:
+    """A number that rises when the holder grows, for the tracer to read between lines."""
+    entry, value = look.table.entries[path], look.values(path)[0]
+    types = peek.lineage(type(value))
+    if entry.name is not None and entry.parent is not None:
+        # Going through the owner also catches `self.total = self.total + ...`.
+        owner = look.values(entry.parent)[0]
+        namespace: Any = owner if type(owner) is dict else peek.namespace(owner)
+        if namespace.get(entry.name) is value:
+            return partial(_read_variable, namespace, entry.name, type(value), types)
+    if peek.container_base(type(value)) is not None or fill_of(value, types).noun not in (
+        *(None, "tensor", "array"),
+    ):
+        return partial(_magnitude, value, types)
+    return None
+
+
+def _read_variable(
+    namespace: dict[str, Any], name: str, cls: type, types: frozenset[str]
+) -> int | None:
+    value = namespace.get(name)
+    return _magnitude(value, types) if type(value) is cls else None
+
+
+def _magnitude(value: Any, types: frozenset[str]) -> int | None:
+    if "numpy.ndarray" in types:
+        return int(sys.modules["numpy"].ndarray.nbytes.__get__(value))
+    if "tensorflow.Graph" in types:
+        return int(value.version)
+    if type(value) in (str, bytes, bytearray):
+        return len(value)
+    return fill_of(value, types).count
+
+
+def _without_items(path: str) -> str:
+    while path.endswith(ANY_ITEM):
+        path = path.removesuffix(ANY_ITEM)
+    return path
+
+
+def _keeper(look: Look, named: str) -> object | None:
+    """The object that has the holder as an attribute."""
+    parent = look.table.entries[named].parent
+    keeper = None if parent is None else look.values(parent)[0]
+    return None if type(keeper) is dict or type(keeper) is FunctionType else keeper
+
+
+def _owner(look: Look, chain: list[str]) -> str:
+    """Whose class has the holder as an attribute, or else whose root leads to it."""
+    for step in chain:
+        entry = look.table.entries[step]
+        if entry.name is not None and entry.parent is not None:
+            owner = _author(look.values(entry.parent)[0], entry.name)
+            if owner != origin.PYTHON:
+                return owner
+    return look.heap.roots[look.places[chain[-1]][0]].owner
+
+
+def _author(keeper: object, name: str) -> str:
+    """A user's subclass does not own the attributes that only its base class knows of."""
+    for cls in peek.ancestry(type(keeper)):
+        if any(bytecode.mentioning(bytecode.methods([peek.class_namespace(cls)]), name)):
+            return origin.of_class(cls)
+    return origin.of_class(type(keeper))
+
+
+def _methods(keeper: object) -> list[CodeType]:
+    return bytecode.methods(map(peek.class_namespace, peek.ancestry(type(keeper))))
+
+
+def _users_code(look: Look, keeper: object) -> list[CodeType]:
+    """The keeper's own methods come first, since other classes may use the same names."""
+    own = [code for code in _methods(keeper) if origin.of_file(code.co_filename) == origin.USER]
+    return [*own, *look.user_code]
+
+
+def _limit_in_code(look: Look, path: str, named: str, keeper: object) -> int | None:
+    entry, value = look.table.entries[path], look.values(path)[0]
+    variable = look.table.entries[named].name or ""
+    if entry.count is None or peek.container_base(type(value)) is None:
+        return None
+
+    def lookup(name: str) -> object:
+        scopes = (keeper, value, *(() if keeper is None else _settings_of(keeper)))
+        for scope in scopes:
+            if (found := peek.count(peek.attribute(scope, name))) is not None:
+                return found
+        return look.numbers.get(name)
+
+    is_list = peek.is_a(value, list)
+    length = entry.count // entry.objects
+    own = _methods(keeper)
+    codes = own if any(bytecode.mentioning(own, variable)) else look.user_code
+    limit = ceiling.limit_in_code(codes, variable, length, is_list, lookup)
+    # A subclass of a container evicts from `self`.
+    limit = limit or ceiling.limit_in_code(_methods(value), "self", length, is_list, lookup)
+    return None if limit is None else limit * entry.objects
+
+
+def _settings_of(keeper: object) -> list[object]:
+    return [peek.attribute(keeper, name) for name in ("config", "cfg", "args")]
+
+
+def _size_when_full(look: Look, path: str, change: Change, limit: int | None) -> float | None:
+    entry = look.table.entries[path]
+    if change.untouched < -0.8 * change.size < 0:
+        return entry.size + entry.untouched
+    if limit is not None and entry.count and change.count > 0:
+        # The newest items say more about those to come than the container's fixed costs do.
+        each = max(0.0, change.size + change.untouched) / change.count
+        return entry.size + entry.untouched + each * max(0, limit - entry.count)
+    return None
+
+
+def _is_opaque(item: object) -> bool:
+    """Whether an extension's object is within a few steps of this item."""
+    level = [item]
+    for _ in range(3):
+        for value in level:
+            for cls in peek.ancestry(type(value)):
+                if _is_extension(cls):
+                    return True
+        level = [held for held in gc.get_referents(*level)[:64] if not callable(held)]
+    return False
+
+
+def _is_extension(cls: type) -> bool:
+    module, name = peek.module_name(cls), peek.class_name(cls)
+    if module == "builtins":
+        return name in ("PyCapsule", "ImagingCore")
+    filename = peek.namespace(sys.modules.get(module)).get("__file__")
+    if module.partition(".")[0] in _MEASURED_LIBRARIES:
+        return False
+    if module.partition(".")[0] in sys.stdlib_module_names:
+        return module in ("sqlite3", "zlib", "_ssl", "_lzma", "_bz2")
+    return name == "pybind11_object" or (type(filename) is str and filename.endswith(".so"))
+
+
+def _definition(value: object) -> Place | None:
+    """For a cache or a `tf.function` that no traced line was seen to call."""
+    place = tf_state.definition(value)
+    wrapped = peek.attribute(value, "__wrapped__")
+    if place is None and type(wrapped) is FunctionType:
+        place = Place(wrapped.__code__.co_filename, wrapped.__code__.co_firstlineno)
+    return place if place and origin.of_file(place.filename) == origin.USER else None
+
+
+def _bounded(holder: Holder, change: Change, fill: Fill) -> Holder:
+    if change.untouched < 0 and change.count <= 0:
+        return replace(
+            holder,
+            description=f"{holder.description}, allocated ahead and filled page by page",
+            advice="it stops growing when every page is written; if that will not fit, allocate "
+            "it smaller or with a narrower dtype",
+        )
+    setting = 'replay_buffer_config["capacity"]' if fill.noun == "replay buffer" else "its limit"
+    advice = f"it stops growing when it is full; if that will not fit, lower {setting}"
+    if change.graph > 0.5 * change.size > 0:
+        advice += ", or detach() the tensors that it keeps"
+    return replace(holder, advice=advice)
+
+
+def _with_graph(holder: Holder, fill: Fill, variable: str) -> Holder:
+    if fill.noun == "tensor":
+        description = "a tensor whose autograd graph gets longer with each update"
+        advice = f"add only detached values to `{variable}`: use .detach() or .item()"
+    else:
+        description = f"{holder.description}, with their autograd graphs"
+        advice = "store .detach() or .item() of these values"
+    advice += ", or compute them under torch.no_grad()"
+    return replace(holder, kind="autograd-graph", description=description, advice=advice)
+
+
+def _advice(value: object, fill: Fill, change: Change, limit: int | None, owner: str) -> str:
+    base = peek.container_base(type(value))
+    if owner not in (origin.USER, origin.PYTHON) and fill.noun is None:
+        return (
+            f"{owner} keeps this: release or close what your code passes to it, and if there is "
+            f"nothing to release, report this path to {owner}'s maintainers"
+        )
+    if fill.noun == "function cache" and limit is None:
+        return "give the cache a size: functools.lru_cache(maxsize=1024)"
+    if fill.noun == "queue" and limit is None:
+        return "it fills faster than it drains: give it a maxsize, so that the producer waits"
+    if fill.noun in ("array", "tensor") or fill.count is None:
+        return "it gets larger with each update: keep only its newest part, or write it to disk"
+    if change.count <= 0:
+        return "its length is steady but its items get larger: limit what each item keeps"
+    if base is dict or base is set:
+        return "delete the entries that are done with, or keep only the newest ones"
+    return "clear it when its items are used, as in reset(), or make it a deque with a maxlen"

@@ -1,0 +1,44 @@
+"""The process's own totals, read just before and after each look so that looks are left out."""
+
+import sys
+from dataclasses import dataclass
+
+import psutil
+
+from leakguard.explain import tf_state
+from leakguard.probes import malloc
+from leakguard.probes.process import read_memory
+
+
+@dataclass(frozen=True)
+class Levels:
+    """Totals at one time, or their differences between two. None is "not available"."""
+
+    private: int | None = None
+    malloc: int | None = None
+    malloc_free: int | None = None
+    """Freed, and still kept by glibc."""
+    mapped: int | None = None
+    """Address space for data, whether or not it was touched."""
+    python_blocks: int | None = None
+    keras_objects: int | None = None
+
+    def __sub__(self, other: "Levels") -> "Levels":
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return Levels(*(None if a is None or b is None else a - b for a, b in pairs))
+
+    def __add__(self, other: "Levels") -> "Levels":
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return Levels(*(None if a is None or b is None else a + b for a, b in pairs))
+
+
+def read_levels() -> Levels:
+    mallinfo = malloc._mallinfo2()
+    return Levels(
+        private=read_memory().private_bytes,
+        malloc=malloc.malloc_bytes(),
+        malloc_free=None if mallinfo is None else int(mallinfo().fordblks),
+        mapped=getattr(psutil.Process().memory_info(), "data", None),
+        python_blocks=sys.getallocatedblocks(),
+        keras_objects=tf_state.keras_objects_named(),
+    )

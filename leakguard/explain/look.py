@@ -1,0 +1,137 @@
+"""One pause: walk the heap inside a time box, and list its large objects."""
+
+import gc
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import filterfalse
+from types import CodeType
+
+from leakguard.explain import autograd, garbage, origin, peek, roots
+from leakguard.explain.heap import FINE, MAX_OBJECTS, Heap
+from leakguard.explain.readers import Ledger, Reader, reader_for, without_code
+from leakguard.explain.table import Table, tabulate
+
+TIME_BOX = 1.8
+"""Seconds. What is left of 2 s goes to describing the holders and letting go of the heap."""
+
+# When each stage must end, as a part of the time box. Time that one leaves goes to the next.
+_USER_ENDS, _GARBAGE_ENDS, _LIBRARIES_END = 0.45, 0.6, 0.78
+_SMALLEST_USER, _SMALLEST_LIBRARY = 512, 32 * 1024
+_MAX_BLOCKS_FOR_GARBAGE = 5 * MAX_OBJECTS  # `gc.get_objects` cannot be interrupted.
+
+Named = Callable[[], Mapping[str, object]]
+
+
+@dataclass(frozen=True)
+class Garbage:
+    size: float
+    class_name: str | None = None
+    """The commonest class in it, the user's own before any other."""
+    owner: str | None = None
+
+
+@dataclass
+class Look:
+    """Valid only inside `pause()`, since it keeps every object alive."""
+
+    heap: Heap
+    table: Table
+    places: dict[str, list[int]]
+    user_code: list[CodeType]
+    numbers: dict[str, int]
+    """The whole numbers in the user's variables, one of which may be a limit."""
+    garbage: Garbage | None
+    """None where there was no time to look for it."""
+    is_crowded: bool
+    """The user's own objects were too many for the time box."""
+
+    def values(self, path: str) -> list[object]:
+        return [self.heap.objects[index] for index in self.places[path]]
+
+    def chain(self, path: str) -> list[str]:
+        """A path and the paths that lead to it, innermost first."""
+        paths = [path]
+        while (parent := self.table.entries[paths[-1]].parent) is not None:
+            paths.append(parent)
+        return paths
+
+
+@contextmanager
+def pause() -> Iterator[None]:
+    """Our own allocations must not set off a collection, which would take the evidence away."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def take(
+    named: Named,
+    sample_above: int = FINE,
+    counting: Callable[[type, Ledger], Reader] | None = None,
+) -> Look:
+    """Measure bytes, or with `counting`, whatever those readers give as an object's size."""
+    start = time.monotonic()
+    seeks_garbage = not counting and sys.getallocatedblocks() < _MAX_BLOCKS_FOR_GARBAGE
+    newest = garbage.newest_objects() if seeks_garbage else []
+    heap = Heap(sample_above, counting or reader_for)
+    found = roots.discover()
+    for boundary in found.boundaries:
+        heap.exclude(boundary)
+    for group in (roots.preferred(named()), found.user):
+        for root in group:
+            heap.add_root(root)
+        heap.walk(start + _USER_ENDS * TIME_BOX)
+    smallest: dict[int, float] = dict.fromkeys(heap.roots, 1 if counting else _SMALLEST_USER)
+    is_crowded = bool(heap.cut)
+    span = None
+    if seeks_garbage and not is_crowded:
+        span = _walk_garbage(heap, newest, start + _GARBAGE_ENDS * TIME_BOX)
+    for root in found.libraries:
+        heap.add_root(root)
+    heap.walk(start + _LIBRARIES_END * TIME_BOX, without_code)
+    for index in heap.roots:
+        smallest.setdefault(index, 1 if counting else _SMALLEST_LIBRARY)
+    counts = ((root.name.rpartition(".")[2], peek.count(root.value)) for root in found.user)
+    numbers = {name: count for name, count in counts if count is not None}
+
+    autograd.add_graphs(heap, time.monotonic() + 0.1 * TIME_BOX)
+    heap.add_up()
+    table, places = tabulate(heap, smallest, max(start + TIME_BOX, time.monotonic() + 0.1))
+    cycles = None if span is None else _garbage(heap, span)
+    return Look(heap, table, places, found.user_code, numbers, cycles, is_crowded)
+
+
+def _walk_garbage(heap: Heap, newest: list[object], deadline: float) -> range:
+    """Where the garbage is in the heap."""
+    first = len(heap.objects)
+    for value in garbage.among(newest, heap.ledger.marks):
+        heap.add_stray(value)
+    span = range(first, len(heap.objects))
+    cut = set(heap.cut)
+    # What is tracked is either in the garbage already, or alive.
+    heap.walk(deadline, lambda contents: list(filterfalse(gc.is_tracked, contents)))
+    heap.cut = cut  # Garbage is on no path, so the paths are as complete as they were.
+    return span
+
+
+def _garbage(heap: Heap, span: range) -> Garbage:
+    classes = {id(type(heap.objects[index])): type(heap.objects[index]) for index in span}
+    counts = Counter(id(type(heap.objects[index])) for index in span)
+
+    def rank(key: int) -> tuple[bool, bool, int]:
+        owner = origin.of_class(classes[key])
+        return owner == origin.USER, owner != origin.PYTHON, counts[key]
+
+    size = sum(heap.sizes[index] for index in span)
+    if not counts:
+        return Garbage(size)
+    commonest = classes[max(counts, key=rank)]
+    return Garbage(size, peek.class_name(commonest), origin.of_class(commonest))

@@ -1,0 +1,128 @@
+"""Reading objects without running their code.
+
+`isinstance`, `getattr`, `len`, `vars` and even hashing a class can all reach the user's methods.
+Everything here goes through the C descriptors of the built-in base types instead.
+"""
+
+import gc
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from types import GetSetDescriptorType, MemberDescriptorType
+from typing import Any
+
+CONTAINERS: tuple[Any, ...] = (list, dict, deque, set, frozenset, tuple)
+
+_TYPE = type.__dict__
+
+
+def is_a(value: object, *bases: type) -> bool:
+    return any(cls is base for cls in ancestry(type(value)) for base in bases)
+
+
+def ancestry(cls: type) -> tuple[type, ...]:
+    return _TYPE["__mro__"].__get__(cls) or ()
+
+
+def class_name(cls: type) -> str:
+    return str(_TYPE["__qualname__"].__get__(cls)).rpartition("<locals>.")[2]
+
+
+def module_name(cls: type) -> str:
+    try:
+        name = _TYPE["__module__"].__get__(cls)
+    except AttributeError:
+        return "builtins"
+    return name if type(name) is str else "builtins"
+
+
+def class_namespace(cls: type) -> dict[str, Any]:
+    """The dict behind a class's `__dict__` proxy."""
+    found: dict[str, Any] = gc.get_referents(_TYPE["__dict__"].__get__(cls))[0]
+    return found
+
+
+def lineage(cls: type) -> frozenset[str]:
+    """A class and its bases as `package.Name`, to recognise types without importing them."""
+    return frozenset(
+        f"{module_name(base).partition('.')[0]}.{class_name(base)}" for base in ancestry(cls)
+    )
+
+
+def container_base(cls: type) -> Any:
+    """The built-in container that a class derives from, or None."""
+    for base in reversed(ancestry(cls)):
+        for container in CONTAINERS:
+            if base is container:
+                return container
+    return None
+
+
+def length(value: object) -> int | None:
+    base = container_base(type(value))
+    return None if base is None else int(base.__len__(value))
+
+
+def newest_item(value: Any) -> object:
+    base = container_base(type(value))
+    if base is None:
+        return None
+    if base is dict:
+        value, base = dict.values(value), type({}.values())
+    items = getattr(base, "__reversed__", base.__iter__)(value)
+    with suppress(RuntimeError):  # Another thread changed it just now.
+        for item in islice(items, 1):
+            return item
+    return None
+
+
+def namespace(value: object) -> dict[str, Any]:
+    """An object's own `__dict__`, or an empty one."""
+    for cls in ancestry(type(value)):
+        descriptor = class_namespace(cls).get("__dict__")
+        if is_a(descriptor, GetSetDescriptorType, MemberDescriptorType):
+            with suppress(AttributeError, TypeError):
+                found = descriptor.__get__(value)  # type: ignore[union-attr]
+                if type(found) is dict:
+                    return found
+    return {}
+
+
+def attributes(value: object) -> Iterator[tuple[str, Any]]:
+    """The names and values in an object's `__dict__` and slots."""
+    for name, held in list(namespace(value).items()):
+        if type(name) is str:
+            yield name, held
+    for cls in ancestry(type(value)):
+        for name, descriptor in list(class_namespace(cls).items()):
+            if type(descriptor) is MemberDescriptorType and name != "__dict__":
+                try:
+                    held = descriptor.__get__(value)
+                except (AttributeError, TypeError):
+                    continue
+                yield name, held
+
+
+def attribute(value: object, name: str) -> Any:
+    """What is stored under a name in an object or its class, or None. Properties are not run."""
+    own = namespace(value)
+    if name in own:
+        return own[name]
+    for cls in ancestry(type(value)):
+        found = class_namespace(cls).get(name)
+        if type(found) is MemberDescriptorType:
+            with suppress(AttributeError, TypeError):
+                return found.__get__(value)
+        elif found is not None:
+            return found
+    return None
+
+
+def count(value: Any) -> int | None:
+    """A positive whole number, also when it is written as 1e6 or is a numpy integer."""
+    if type(value) is int or (type(value) is float and value.is_integer()):
+        return int(value) if value > 0 else None
+    if module_name(type(value)) == "numpy" and "numpy.integer" in lineage(type(value)):
+        return int(value) if value > 0 else None
+    return None

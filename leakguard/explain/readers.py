@@ -1,0 +1,219 @@
+"""For each type, how to find an object's own bytes and the objects that it holds."""
+
+import ctypes
+import gc
+import io
+import mmap
+import sys
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import compress, islice
+from operator import not_
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    MethodDescriptorType,
+    ModuleType,
+    WrapperDescriptorType,
+)
+from typing import Any
+
+from leakguard.explain import origin, pages, peek
+
+_HEADER = 16  # The collector's header, or the allocator's rounding.
+_PAGED = 64 * 1024  # A smaller buffer is taken to be resident.
+_TENSOR = 400  # TensorImpl, StorageImpl and their alignment, which no API reports.
+_OBJECT_ARRAY_ITEMS = 50_000
+_CODE = frozenset(
+    map(
+        id,
+        (
+            *(FunctionType, BuiltinFunctionType, classmethod, staticmethod, property),
+            *(GetSetDescriptorType, MemberDescriptorType),
+            *(MethodDescriptorType, WrapperDescriptorType),
+        ),
+    )
+)
+
+
+@dataclass
+class Ledger:
+    """What readers learn beside an object's size. The keys are objects' ids."""
+
+    marks: pages.Marks = field(default_factory=pages.new_marks)
+    untouched: dict[int, int] = field(default_factory=dict)
+    with_graph: set[int] = field(default_factory=set)
+
+
+Size = Callable[[Any], int]
+Children = Callable[[Any], list[Any]]
+Reader = tuple[Size, Children | None]
+
+
+def reader_for(cls: type, ledger: Ledger) -> Reader:
+    if origin.of_class(cls) == origin.OURS:
+        return _nothing, None
+    own = _builtin_sizeof(cls)
+    if cls is FunctionType:
+        return own, _function_state
+    if cls is CodeType or cls is weakref.ReferenceType or cls is ModuleType:
+        return own, None
+    names = peek.lineage(cls)
+    if "numpy.ndarray" in names:
+        return _array_reader(ledger)
+    if "torch.Tensor" in names:
+        return _tensor_reader(ledger)
+    if "tensorflow.EagerTensor" in names:
+        return _forgiving(_eager_bytes), gc.get_referents
+    if "mmap.mmap" in names:
+        return _forgiving(lambda mapped: _mapped_bytes(mapped, ledger)), None
+    if "_io.StringIO" in names:
+        return _forgiving(io.StringIO.tell), gc.get_referents
+    if "_ctypes._CData" in names:
+        return _forgiving(lambda data: _ctypes_bytes(data, ledger)), gc.get_referents
+    if peek.container_base(cls) is dict:
+        return own, _dict_contents
+    return own, gc.get_referents if has_referents(cls) else None
+
+
+def without_code(values: list[Any]) -> list[Any]:
+    """In libraries, functions and what they hold are a quarter of all objects."""
+    return list(compress(values, map(not_, map(_CODE.__contains__, map(id, map(type, values))))))
+
+
+def has_referents(cls: type) -> bool:
+    return bool(type.__dict__["__flags__"].__get__(cls) & 1 << 14)  # Py_TPFLAGS_HAVE_GC
+
+
+def tensor_bytes(tensor: Any, ledger: Ledger) -> int:
+    """The host memory of a torch tensor's storage, the first time that storage is met."""
+    torch = sys.modules["torch"]
+    try:
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            storage = torch._C.TensorBase.untyped_storage(tensor)
+            if storage.device.type != "cpu" or storage.is_shared():
+                return 0
+            return _buffer_bytes(tensor, storage.data_ptr(), storage.nbytes(), ledger)
+    except (RuntimeError, TypeError):  # Sparse, nested and wrapped tensors have no plain storage.
+        return 0
+
+
+def tensor_field(tensor: Any, name: str) -> Any:
+    """A field of a tensor, past any property or `__torch_function__` of a subclass or mode."""
+    torch = sys.modules["torch"]
+    with torch._C.DisableTorchFunction():
+        return torch._C.TensorBase.__dict__[name].__get__(tensor)
+
+
+def _nothing(_: object) -> int:
+    return 0
+
+
+def _forgiving(size: Size) -> Size:
+    def size_or_zero(value: object) -> int:
+        try:
+            return size(value)
+        except (ValueError, TypeError, AttributeError, BufferError):  # Closed or read-only.
+            return 0
+
+    return size_or_zero
+
+
+def _builtin_sizeof(cls: type) -> Size:
+    """`sys.getsizeof` would run a `__sizeof__` that is written in Python."""
+    inherited = False
+    for base in peek.ancestry(cls):
+        method = peek.class_namespace(base).get("__sizeof__")
+        if type(method) is MethodDescriptorType:
+            trusted = origin.of_class(base) in (origin.PYTHON, "numpy")
+            if trusted and not inherited:
+                return sys.getsizeof
+            if trusted:
+                return method
+        inherited = inherited or method is not None
+    return _nothing
+
+
+def _function_state(function: FunctionType) -> list[Any]:
+    # Reading __dict__ would create one for each of some 150,000 functions.
+    return [
+        held for held in gc.get_referents(function) if type(held) is tuple or type(held) is dict
+    ]
+
+
+def _dict_contents(mapping: dict[Any, Any]) -> list[Any]:
+    contents = gc.get_referents(mapping)  # It leaves out the keys when they are all strings.
+    if len(contents) > 256 and len(contents) < 2 * dict.__len__(mapping):
+        contents += dict.keys(mapping)
+    return contents
+
+
+def _buffer_bytes(owner: object, address: int, size: int, ledger: Ledger) -> int:
+    if not size or not address or not pages.mark(ledger.marks, address):
+        return 0
+    if size < _PAGED:
+        return size
+    resident = pages.resident_bytes(address, size)
+    if resident < size:
+        ledger.untouched[id(owner)] = size - resident
+    return resident
+
+
+def _array_reader(ledger: Ledger) -> Reader:
+    ndarray = sys.modules["numpy"].ndarray
+    sizeof, base, dtype = ndarray.__sizeof__, ndarray.base.__get__, ndarray.dtype.__get__
+
+    def size(array: Any) -> int:
+        total: int = sizeof(array)  # It includes the data only if the array owns it.
+        if total < _PAGED:
+            return total + 2 * _HEADER
+        data = ndarray.nbytes.__get__(array)
+        address = ndarray.__array_interface__.__get__(array)["data"][0]
+        return int(total - data + _buffer_bytes(array, address, data, ledger))
+
+    def children(array: Any) -> list[Any]:
+        held = [] if type(array) is ndarray else gc.get_referents(array)
+        if base(array) is not None:
+            held.append(base(array))
+        elif dtype(array).kind == "O":
+            held += islice(ndarray.flat.__get__(array), _OBJECT_ARRAY_ITEMS)
+        return held
+
+    return size, children
+
+
+def _tensor_reader(ledger: Ledger) -> Reader:
+    def size(tensor: Any) -> int:
+        return _TENSOR + tensor_bytes(tensor, ledger)
+
+    def children(tensor: Any) -> list[Any]:
+        held = [state for state in gc.get_referents(tensor) if peek.is_a(state, dict)]
+        held.append(tensor_field(tensor, "_backward_hooks"))
+        if not tensor_field(tensor, "is_leaf"):
+            ledger.with_graph.add(id(tensor))
+        elif tensor_field(tensor, "requires_grad"):
+            held.append(tensor_field(tensor, "grad"))
+        return held
+
+    return size, children
+
+
+def _eager_bytes(tensor: Any) -> int:
+    on_host = "CPU" in tensor.device
+    return _TENSOR + int(tensor._num_elements() * tensor.dtype.size if on_host else 0)
+
+
+def _mapped_bytes(mapped: mmap.mmap, ledger: Ledger) -> int:
+    address = ctypes.addressof(ctypes.c_char.from_buffer(mapped))
+    return _buffer_bytes(mapped, address, mmap.mmap.__len__(mapped), ledger)
+
+
+def _ctypes_bytes(data: Any, ledger: Ledger) -> int:
+    own = object.__sizeof__(data)
+    if not peek.attribute(data, "_b_needsfree_") or ctypes.sizeof(data) <= _HEADER:
+        return own
+    return own + _buffer_bytes(data, ctypes.addressof(data), ctypes.sizeof(data), ledger)

@@ -1,0 +1,134 @@
+import functools
+import mmap
+import queue
+from collections import OrderedDict, deque
+
+import pytest
+
+from tests.explain.looking import KIB, MIB, block, explain, only_cause
+
+KEEP = 100
+
+
+class Ring:
+    def __init__(self):
+        self.capacity = 100
+        self.items, self.log, self.position = [], [], 0
+
+    def add(self, logged=0):
+        if len(self.items) < self.capacity:
+            self.items.append(None)
+        self.items[self.position] = block()
+        self.position = (self.position + 1) % self.capacity
+        if logged:
+            self.log.append(block(logged))
+
+
+class Popping:
+    def __init__(self):
+        self.n, self.items = 1e2, []
+
+    def add(self):
+        self.items.append(block())
+        if len(self.items) > self.n:
+            self.items.pop(0)
+
+
+class Sliced:
+    def __init__(self):
+        self.items = []
+
+    def add(self):
+        self.items.append(block())
+        self.items = self.items[-KEEP:]
+
+
+class Counted:
+    __slots__ = ("buffer_size", "items", "seen")
+
+    def __init__(self):
+        self.buffer_size, self.items, self.seen = 100, [], 0
+
+    def add(self):
+        if self.seen < self.buffer_size:
+            self.items.append(block())
+        else:
+            self.items[self.seen % self.buffer_size] = block()
+        self.seen += 1
+
+
+class Refusing:
+    def __init__(self):
+        self.max_size, self.items = 100, []
+
+    def add(self):
+        if len(self.items) < self.max_size:
+            self.items.append(block())
+
+
+class Lru(OrderedDict):
+    maxsize = 100
+
+    def add(self):
+        self[object()] = block()
+        if len(self) > self.maxsize:
+            self.popitem(last=False)
+
+
+@pytest.mark.parametrize("make", [Ring, Popping, Sliced, Counted, Refusing, Lru])
+def test_a_container_that_its_owner_keeps_short(make):
+    buffer = make()
+    cause = only_cause(buffer.add, {"buffer": buffer})
+    assert cause.bytes_when_full == pytest.approx(100 * MIB, rel=0.01)
+    assert cause.description.endswith("13 byte strings, out of 100")
+
+
+def test_containers_that_know_their_limit():
+    recent, jobs = deque(maxlen=100), queue.Queue(maxsize=200)
+    cached = functools.lru_cache(maxsize=300)(lambda key: block())
+    causes = explain(
+        lambda: (recent.append(block()), jobs.put(block()), cached(object())),
+        {"recent": recent, "jobs": jobs, "cached": cached},
+        rate=3 * MIB,
+    ).causes
+    assert {cause.holder: round(cause.bytes_when_full / MIB) for cause in causes} == {
+        "recent": 100,
+        "jobs": 200,
+        "cached": 300,
+    }
+
+
+def test_a_small_leak_beside_a_ring_is_not_given_its_capacity():
+    buffer = Ring()
+    ring, log = explain(lambda: buffer.add(logged=50 * KIB), {"buffer": buffer}).causes
+    assert (ring.holder, round(ring.bytes_when_full / MIB)) == ("buffer.items", 100)
+    assert (log.holder, log.bytes_when_full) == ("buffer.log", None)
+
+
+def test_a_limit_that_the_code_never_applies_is_no_ceiling():
+    class Forgetful:
+        def __init__(self):
+            self.capacity, self.max_steps, self.items = 100, 500, []
+
+        def add(self):
+            self.items.append(block())
+            return len(self.items) > self.max_steps
+
+        def clear(self):
+            self.items.clear()
+
+    buffer = Forgetful()
+    assert only_cause(buffer.add, {"buffer": buffer}).bytes_when_full is None
+
+
+def test_a_full_deque_of_ever_larger_items_is_a_leak():
+    recent, sizes = deque(maxlen=2), iter(range(MIB, 99 * MIB, MIB // 2))
+    cause = only_cause(lambda: recent.append(block(next(sizes))), {"recent": recent})
+    assert (cause.holder, cause.bytes_when_full) == ("recent", None)
+
+
+def test_a_mapping_whose_pages_are_being_touched():
+    pages = mmap.mmap(-1, 200 * MIB, flags=mmap.MAP_PRIVATE)
+    cause = only_cause(lambda: pages.write(block(2 * MIB)), {"pages": pages}, rate=2 * MIB)
+    assert (cause.holder, cause.bytes_when_full) == ("pages", 200 * MIB)
+    assert cause.bytes_now == pytest.approx(26 * MIB, abs=2 * MIB)

@@ -1,0 +1,99 @@
+import ctypes
+import gc
+import os
+import sqlite3
+import weakref
+from collections import deque
+
+import pytest
+
+from tests.explain.looking import KIB, MIB, block, explain, only_cause
+
+libc = ctypes.CDLL(None)
+libc.malloc.restype = ctypes.c_void_p
+libc.free.argtypes = (ctypes.c_void_p,)
+
+
+class Simulator:
+    def __init__(self):
+        self.addresses = []
+
+    def allocate(self, size):
+        self.addresses.append(libc.malloc(size))
+        ctypes.memset(self.addresses[-1], 1, size)
+
+    def reset(self):
+        self.allocate(MIB)
+
+    def step(self):
+        observation = block(3 * MIB)
+        return observation[: 700 * KIB]
+
+    def episode(self):
+        self.reset()
+        for _ in range(3):
+            self.step()
+
+
+@pytest.fixture
+def simulator():
+    simulator = Simulator()
+    yield simulator
+    for address in simulator.addresses:
+        libc.free(address)
+
+
+def test_native_memory_is_traced_to_its_method_and_line(simulator):
+    cause = only_cause(simulator.episode)
+    assert (cause.kind, cause.holder) == ("native", None)
+    assert cause.description.endswith("in reset()")
+    assert cause.source_text == "self.addresses.append(libc.malloc(size))"
+    assert cause.bytes_per_iteration == pytest.approx(MIB, rel=0.3)
+    assert f"memray attach --native -o leak.bin {os.getpid()}" in cause.advice
+
+
+def test_native_memory_beside_a_filling_buffer(simulator):
+    recent = deque(maxlen=1000)
+
+    def iterate():
+        recent.append(block(3 * MIB // 2))
+        simulator.reset()
+
+    causes = explain(iterate, {"recent": recent}, rate=2.5 * MIB).causes
+    assert {(cause.kind, cause.bytes_when_full is None) for cause in causes} == {
+        ("python-object", False),
+        ("native", True),
+    }
+
+
+def test_native_memory_belongs_to_the_list_of_the_objects_that_own_it():
+    databases = []
+
+    def iterate():
+        databases.append(sqlite3.connect(":memory:"))
+        databases[-1].execute("create table t as select zeroblob(1000000)")
+
+    cause = only_cause(iterate, {"databases": databases})
+    for database in databases:
+        database.close()
+    assert (cause.kind, cause.holder) == ("python-object", "databases")
+    assert cause.bytes_per_iteration == pytest.approx(1.2 * MIB, rel=0.3)
+
+
+class Rollout:
+    def __init__(self):
+        self.data = block()
+        self.links = (self,)
+
+
+@pytest.mark.usefixtures("collector_off")
+def test_garbage_is_named_and_left_uncollected():
+    first = weakref.ref(Rollout())
+    cause = only_cause(Rollout)
+    assert (cause.kind, cause.owner) == ("garbage", "user")
+    assert "Rollout" in cause.description
+    assert cause.source_text == 'return b"x" * size'
+    assert cause.bytes_per_iteration == pytest.approx(MIB, rel=0.02)
+    assert "gc.enable()" in cause.advice
+    assert first() is not None
+    assert not gc.isenabled()
