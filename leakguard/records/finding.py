@@ -1,5 +1,7 @@
 """The one record that every sink renders."""
 
+import math
+from dataclasses import dataclass, replace
 from typing import Literal
 
 Kind = Literal[
@@ -17,3 +19,83 @@ Kind = Literal[
     "gpu",
     "unknown",
 ]
+Verdict = Literal["leak", "bounded", "fixed"]
+
+
+@dataclass(frozen=True)
+class Fix:
+    """Something leakguard did, with the process's growth before and after."""
+
+    name: str
+    action: str
+    bytes_per_iteration_before: float | None = None
+    bytes_per_iteration_after: float | None = None
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One cause of growth. `docs/findings.md` describes each field."""
+
+    process: str
+    verdict: Verdict
+    kind: Kind
+    advice: str
+    signal: str = "private_bytes"
+    trial: str | None = None
+    iteration: int = 0
+    count: int = 1
+    bytes_per_iteration: float | None = None
+    bytes_per_iteration_range: tuple[float, float] | None = None
+    items_per_iteration: float | None = None
+    seconds_to_limit: float | None = None
+    seconds_to_limit_range: tuple[float, float] | None = None
+    limit: str | None = None
+    bytes_when_full: int | None = None
+    fits: bool | None = None
+    holder: str | None = None
+    description: str | None = None
+    share: float | None = None
+    unexplained_share: float | None = None
+    partial: bool = False
+    hook: str | None = None
+    source: str | None = None
+    source_text: str | None = None
+    owner: str | None = None
+    fixes: tuple[Fix, ...] = ()
+
+    @property
+    def alarming(self) -> bool:
+        """An unfixed leak, or growth with a ceiling that will not fit."""
+        return self.verdict == "leak" or (self.verdict == "bounded" and self.fits is False)
+
+    @property
+    def cause(self) -> str:
+        """The same for one cause in any trial or runner, and through changes of verdict."""
+        # One env class leaks alike in a training runner, an evaluation one and the local one.
+        name = self.hook or self.holder or self.source
+        if name is None or self.kind == "native":
+            name = f"{self.process.partition(':')[0]} {self.signal}"
+        return f"{self.kind} {name}"
+
+    def at_rest(self) -> "Finding":
+        """The same finding once its growth is over."""
+        return replace(
+            self,
+            bytes_per_iteration=None,
+            bytes_per_iteration_range=None,
+            items_per_iteration=None,
+            seconds_to_limit=None,
+            seconds_to_limit_range=None,
+            limit=None,
+            fits=True,
+        )
+
+
+def severity(finding: Finding) -> tuple[bool, bool, float, float]:
+    """A sort key that puts the worst finding first."""
+    return (
+        not finding.alarming,
+        finding.verdict == "fixed",
+        math.inf if finding.seconds_to_limit is None else finding.seconds_to_limit,
+        -(finding.bytes_per_iteration or 0),
+    )

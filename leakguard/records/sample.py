@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+READINGS_TO_TELL = 30
+"""With fewer of one process, even a leak of 1 MiB an iteration may not have been reported."""
+
 
 @dataclass(frozen=True)
 class Sample:

@@ -1,0 +1,42 @@
+"""`leakguard demo`: writes out a program with two leaks, and runs it as a user would."""
+
+import os
+import shlex
+import subprocess
+import sys
+import time
+from importlib.resources import files
+from importlib.util import find_spec
+from pathlib import Path
+
+from leakguard.report.text import say
+
+_NEEDS = ("ray", "torch", "gymnasium", "tensorboardX", "wandb")
+# RLlib imports TensorFlow wherever it is installed, which is slow, loud and not needed here.
+_QUIET = {"RLLIB_TEST_NO_TF_IMPORT": "1", "WANDB_SILENT": "true", "PYTHONWARNINGS": "ignore"}
+
+
+def demo(output_dir: str) -> int:
+    if missing := [name for name in _NEEDS if find_spec(name) is None]:
+        say(
+            f"leakguard: the demo needs {', '.join(missing)}. "
+            'In the checkout, run: pip install ".[all]"'
+        )
+        return 2
+    folder = Path(output_dir).expanduser() / time.strftime("%Y%m%d-%H%M%S")
+    program = folder / "train.py"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        program.write_bytes(files(__package__).joinpath("demo_program.py").read_bytes())
+    except OSError as error:
+        say(f"leakguard: cannot write the demo to {folder}: {error}")
+        return 2
+    print(f"Running {program}: PPO with a leaky callback and a leaky env.\n", flush=True)
+    if status := subprocess.call([sys.executable, program], env=os.environ | _QUIET):
+        return status
+    shown = shlex.quote(str(folder))
+    print("\nThe findings and the curves are saved:")
+    print(f"  leakguard check {shown}")
+    print(f"  tensorboard --logdir {shown}")
+    print(f"  wandb sync {shown}/wandb/offline-run-*")
+    return 0

@@ -1,0 +1,1 @@
+"""What leakguard can safely put right."""

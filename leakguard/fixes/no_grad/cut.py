@@ -1,0 +1,91 @@
+"""Frees a graph, and leaves in its place one node that raises if a backward pass reaches it."""
+
+import weakref
+from contextlib import suppress
+from functools import partial, reduce
+from typing import Any, NoReturn
+
+import torch
+
+from leakguard.fixes.no_grad.graphs import Graph, mark, merge
+
+
+def _refuse(hook: str, *gradients: object) -> NoReturn:
+    raise RuntimeError(
+        f"A backward pass reached an autograd graph that leakguard had cut. {hook} kept adding to "
+        "it, and it reached no optimizer of yours, so it was taken for a leak. Set "
+        'no_grad="off" (or LEAKGUARD_NO_GRAD=off) to keep such graphs.'
+    )
+
+
+class CutByLeakguard(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, hook: str, count: int, *tensors: Any) -> tuple[Any, ...]:
+        ctx.hook = hook
+        ctx.set_materialize_grads(False)
+        ctx.mark_dirty(*tensors[:count])
+        return tensors[:count]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: object) -> NoReturn:
+        _refuse(ctx.hook)
+
+
+def cut(graphs: dict[Graph, list[Any]]) -> None:
+    """The tensors keep their identity, values and `requires_grad`."""
+    graph = reduce(merge, graphs)
+    leaves = [weakref.ref(node.variable) for node in graph.leaves]
+    graph.leaves.clear()
+    # Newest first, because an older tensor may be saved in a newer one's graph.
+    tensors = sorted(
+        (tensor for tensors in graphs.values() for tensor in tensors),
+        key=lambda tensor: -tensor.grad_fn._sequence_nr(),
+    )
+    detached = [tensor for tensor in tensors if _detach(tensor)]
+    # `autograd.grad` runs only the nodes on a path to what it was asked for. The new node takes
+    # over each such path, or the gradient would silently lack the part that was cut. Tensors that
+    # only the old graph held have just gone, and nobody can ask for them.
+    inputs = [found for choices in graph.inputs if (found := _first_alive(choices)) is not None]
+    trainable = [leaf for reference in leaves if (leaf := reference()) is not None]
+    graph.leaves = {
+        torch.autograd.graph.get_gradient_edge(leaf).node
+        for leaf in trainable
+        if leaf.requires_grad
+    }
+    if not detached:
+        return
+    # Other graphs may have saved these values, and would refuse a version that has moved on.
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autograd._unsafe_preserve_version_counter(tuple(detached)),
+    ):
+        anchor = torch.zeros((), requires_grad=True)
+        CutByLeakguard.apply(graph.hook.name, len(detached), *detached, anchor, *trainable, *inputs)
+    # A node that a gradient only arrives at is not run, but its tensors' hooks are.
+    detached[0].register_hook(partial(_refuse, graph.hook.name))
+    graph.inputs = [[weakref.ref(tensor)] for tensor in inputs]
+    graph.inputs.append([weakref.ref(tensor) for tensor in detached])
+    graph.bare = True
+    mark(detached[0].grad_fn, graph)
+
+
+def _detach(tensor: Any) -> bool:
+    if not tensor._is_view():
+        tensor.detach_()
+        return True
+    # A view cannot be detached in place, so it is swapped for a plain tensor on the same memory.
+    # torch refuses that while anything in C++ holds the view, which then stays as it is.
+    with suppress(RuntimeError):
+        plain = tensor.data
+        vars(plain).update(vars(tensor))
+        torch.utils.swap_tensors(tensor, plain)
+        return True
+    return False
+
+
+def _first_alive(choices: list[weakref.ref[Any]]) -> Any:
+    for reference in choices:
+        if (tensor := reference()) is not None and tensor.requires_grad:
+            return tensor
+    return None

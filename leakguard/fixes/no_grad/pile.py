@@ -1,0 +1,119 @@
+"""The verdict on the graphs that one hook keeps, and the measure of a cut's effect."""
+
+from collections import deque
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from statistics import linear_regression
+
+from leakguard.fixes.no_grad.graphs import Graph
+from leakguard.fixes.no_grad.hooks import Hook
+from leakguard.records.finding import Finding, Fix
+
+PATIENCE = 14
+"""Iterations that a graph must outlive before it counts as piled up."""
+_HONEST_DEPTH = 2
+_MIN_DEPTH = 4
+_MIN_BYTES = 1 << 20
+_ITERATIONS_TO_VERIFY = 4
+
+
+@dataclass(frozen=True)
+class Point:
+    iteration: int
+    bytes: int
+
+
+def _rate(points: Sequence[Point]) -> float:
+    return linear_regression([p.iteration for p in points], [p.bytes for p in points]).slope
+
+
+def depth(graphs: Collection[Graph]) -> int:
+    """From how many iterations graphs are still alive."""
+    return max(len({graph.born for graph in graphs}), *(graph.growths for graph in graphs), 0)
+
+
+class Pile:
+    def __init__(self, hook: Hook) -> None:
+        self.hook = hook
+        self.patience = PATIENCE
+        self.suspected = False
+        self.convicted = False
+        self._oldest = self._deepest = 0
+        self._start = Point(0, 0)
+        self._points: deque[Point] = deque(maxlen=64)
+        self._before = 0.0
+        self._after: float | None = None
+        self._freed: deque[int] = deque(maxlen=64)
+        self._trained = self._fixed = False
+
+    def judge(self, graphs: Collection[Graph], now: Point) -> None:
+        """`graphs` are all that the hook has alive."""
+        oldest = min((graph.born for graph in graphs), default=now.iteration)
+        if self._freed:
+            self._trained = depth([graph for graph in graphs if graph.trained]) >= _MIN_DEPTH
+            return
+        deep = depth(graphs)
+        if oldest != self._oldest or deep <= max(_HONEST_DEPTH, self._deepest // 2):
+            self._begin(oldest, now)
+        self._deepest = max(self._deepest, deep)
+        self._points.append(now)
+        self._trained = any(graph.trained for graph in graphs)
+        age = now.iteration - self._start.iteration + _HONEST_DEPTH
+        piling = (
+            deep >= _MIN_DEPTH
+            and any(graph.grown == now.iteration for graph in graphs)
+            and now.bytes - self._start.bytes >= _MIN_BYTES
+        )
+        self.suspected |= piling and age >= self.patience // 2
+        self.convicted |= piling and age >= self.patience
+        if self.convicted:
+            self._before = max(_rate(self._points), 0.0)
+
+    def _begin(self, oldest: int, now: Point) -> None:
+        if self.convicted:
+            # It let go by itself, so it is a sum over a long window or a container with a size.
+            self.patience = 2 * max(self.patience, now.iteration - self._oldest)
+        self.suspected = self.convicted = False
+        self._oldest, self._deepest, self._start = oldest, 0, now
+        self._points.clear()
+
+    def measure(self, freed: int, now: Point) -> None:
+        """Called after each iteration's cut, from the first on."""
+        if not self._freed:
+            self._points.clear()
+        self._freed.append(freed)
+        self._points.append(now)
+        if self._fixed or len(self._points) <= _ITERATIONS_TO_VERIFY:
+            return
+        self._after = _rate(self._points)
+        removed = sum(list(self._freed)[1:]) / (len(self._freed) - 1)
+        # Something else may be growing too, such as a replay buffer.
+        self._fixed = self._after <= 0.1 * self._before or 0 < removed <= 2 * (
+            self._before - self._after
+        )
+
+    @property
+    def was_cut(self) -> bool:
+        return bool(self._freed)
+
+    def finding(self, process: str) -> Finding:
+        fixed = self._fixed and not self._trained
+        rate = self._before if fixed or self._after is None else max(self._after, 0.0)
+        fix = Fix("no_grad", "cuts the graphs that pile up", self._before, self._after)
+        return Finding(
+            process=process,
+            verdict="fixed" if fixed else "leak",
+            kind="autograd-graph",
+            bytes_per_iteration=rate,
+            bytes_per_iteration_range=(0.8 * rate, 1.25 * rate),
+            hook=self.hook.name,
+            source=self.hook.source,
+            owner="user",
+            advice=(
+                "its graphs reach weights that you train, so they are left alone: call detach() "
+                "on what you keep and never backpropagate through"
+                if self._trained
+                else "call detach() on what it keeps, or compute that under torch.no_grad()"
+            ),
+            fixes=(fix,) if self._freed else (),
+        )

@@ -1,0 +1,1 @@
+"""One process's loop: sample, judge, explain, fix, record."""

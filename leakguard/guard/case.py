@@ -1,0 +1,176 @@
+"""One growing signal of one process: when to look inside, and what the look makes of it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from leakguard.detect import Growth
+from leakguard.explain import Cause, Explanation, Inquiry
+from leakguard.failsafe import Fuse
+from leakguard.guard.outlook import Claim
+from leakguard.records.finding import Finding
+from leakguard.records.sample import Sample
+
+Roots = Callable[[], Mapping[str, object]]
+
+MEMORY = "private_bytes"
+
+_SHARE_OF_TIME = 0.015
+_SECONDS_ON_CREDIT = 15.0
+_ITERATIONS_BETWEEN_LOOKS = 50
+_EMPTY_LOOKS_TO_REPORT = 3
+
+
+class Looks:
+    """What a process's cases share: the way in, and the time they may take."""
+
+    def __init__(self, roots: Roots) -> None:
+        self.roots = roots
+        self.fuse = Fuse("the look inside growing processes")
+        self.seconds_spent = 0.0
+
+    def affordable(self, sample: Sample, urgent: bool) -> bool:
+        """A first answer is not put off, and later ones wait until it has been paid for."""
+        credit = _SECONDS_ON_CREDIT if urgent else 0.0
+        return self.seconds_spent <= credit + _SHARE_OF_TIME * sample.seconds
+
+
+class Case:
+    def __init__(self, signal: str, looks: Looks) -> None:
+        self._signal = signal
+        self._looks = looks
+        self._inquiry: Inquiry | None = None
+        self._explanation: Explanation | None = None
+        self._looked_at = 0
+        self._rate_then: float | None = None
+        self._answers = self._empty_looks = 0
+
+    @property
+    def causes(self) -> tuple[Cause, ...]:
+        return self._explanation.causes if self._explanation else ()
+
+    def step(self, sample: Sample, growth: Growth | None) -> None:
+        """Without `growth`, the look is for the name of a pile of graphs, and is taken once."""
+        self._looks.fuse(self._step, sample, growth)
+        if self._looks.fuse.blown:
+            self.close()
+
+    def finish(self, sample: Sample) -> None:
+        if self._inquiry is not None:
+            self._accept(self._looks.fuse(self._inquiry.finish, sample), sample)
+
+    def close(self) -> None:
+        if inquiry := self._inquiry:
+            self._inquiry = None
+            self._looks.seconds_spent += inquiry.seconds_spent
+            Fuse("the end of a look")(inquiry.close)
+
+    def _step(self, sample: Sample, growth: Growth | None) -> None:
+        if self._inquiry is None:
+            if not self._look_is_due(sample, growth):
+                return
+            self._rate_then = growth and growth.per_iteration
+            rate = self._rate_then if self._signal == MEMORY else None
+            # A look that saw nothing may have fallen between two rises.
+            period = (growth.period if growth else 1) * 4**self._empty_looks
+            self._inquiry = Inquiry(self._signal, rate, self._looks.roots, period)
+        if (explanation := self._inquiry.step(sample)) is not None:
+            self._accept(explanation, sample)
+
+    def _accept(self, explanation: Explanation | None, sample: Sample) -> None:
+        self.close()
+        self._answers += 1
+        self._looked_at = sample.iteration
+        if explanation and explanation.causes:
+            self._explanation, self._empty_looks = explanation, 0
+        else:
+            self._empty_looks = min(self._empty_looks + 1, _EMPTY_LOOKS_TO_REPORT)
+
+    def _look_is_due(self, sample: Sample, growth: Growth | None) -> bool:
+        if growth is None:
+            return not self._answers and self._looks.affordable(sample, urgent=True)
+        waited = sample.iteration - self._looked_at
+        if self._explanation is None:
+            urgent = self._empty_looks < _EMPTY_LOOKS_TO_REPORT
+        else:
+            urgent = waited >= 5 and self._is_outdated(sample, growth)
+        routine = waited >= _ITERATIONS_BETWEEN_LOOKS << min(self._answers, 30)
+        return (urgent or routine) and self._looks.affordable(sample, urgent)
+
+    def _is_outdated(self, sample: Sample, growth: Growth) -> bool:
+        """The rate has changed, or growth goes on well past the ceiling that explained it."""
+        if self._rate_then is None or not 0.6 < growth.per_iteration / self._rate_then < 1.6:
+            return True
+        return any(
+            (to_go := self._bytes_to_go(cause, sample)) is not None
+            and to_go < -max(0.2 * (cause.bytes_when_full or 0), 20 * growth.per_iteration)
+            for cause in self.causes
+        )
+
+    def _bytes_to_go(self, cause: Cause, sample: Sample) -> int | None:
+        if cause.bytes_when_full is None:
+            return None
+        since = (cause.bytes_per_iteration or 0) * (sample.iteration - self._looked_at)
+        return round(cause.bytes_when_full - (cause.bytes_now or 0) - since)
+
+    def claims(self, sample: Sample, growth: Growth, has_buffer: bool) -> list[Claim]:
+        """None until the look has answered: what it finds may have a ceiling."""
+        if (explanation := self._explanation) is None:
+            blind = self._looks.fuse.blown or self._empty_looks >= _EMPTY_LOOKS_TO_REPORT
+            return [claim_of(_unexplained(sample, growth), growth)] if blind else []
+        total = sum(cause.share or 0 for cause in explanation.causes)
+        claims = []
+        for cause in explanation.causes:
+            if has_buffer and cause.owner == "ray" and cause.bytes_when_full is not None:
+                continue  # The replay buffer, which has a finding of its own.
+            part = cause.share / total if cause.share else 1 / len(explanation.causes)
+            if has_buffer and cause.bytes_per_iteration:
+                # The judged growth leaves the buffer out, and the look's shares do not.
+                part = cause.bytes_per_iteration / (self._rate_then or growth.per_iteration)
+            claim = claim_of(_explained(sample, cause, explanation), growth, part)
+            to_go = self._bytes_to_go(cause, sample)
+            claims.append(claim if to_go is None else replace(claim, bytes_to_go=max(to_go, 0)))
+        return claims
+
+
+def claim_of(finding: Finding, growth: Growth, part: float = 1.0) -> Claim:
+    """The finding, with `part` of the growth as its rate."""
+    finding = replace(finding, signal=growth.signal)
+    if not growth.signal.endswith("_bytes"):
+        return Claim(replace(finding, items_per_iteration=part * growth.per_iteration))
+    low, high = growth.per_iteration_range
+    slow, fast = growth.per_second_range
+    finding = replace(
+        finding,
+        bytes_per_iteration=part * growth.per_iteration,
+        bytes_per_iteration_range=(part * low, part * high),
+    )
+    return Claim(finding, part * growth.per_second, (part * slow, part * fast))
+
+
+def _explained(sample: Sample, cause: Cause, explanation: Explanation) -> Finding:
+    return Finding(
+        process=sample.process,
+        verdict="leak" if cause.bytes_when_full is None else "bounded",
+        kind=cause.kind,
+        advice=cause.advice,
+        bytes_when_full=cause.bytes_when_full,
+        holder=cause.holder,
+        description=cause.description,
+        share=cause.share,
+        unexplained_share=explanation.unexplained_share,
+        partial=explanation.partial,
+        source=cause.source,
+        source_text=cause.source_text,
+        owner=cause.owner,
+    )
+
+
+def _unexplained(sample: Sample, growth: Growth) -> Finding:
+    if growth.signal == MEMORY:
+        advice = (
+            f"the look inside found no holder; take a capture with `memray attach {sample.pid}`"
+        )
+        return Finding(sample.process, "leak", "unknown", advice)
+    where = "fd" if growth.signal == "descriptors" else "task"
+    advice = f"see what is left open with `ls -l /proc/{sample.pid}/{where}`"
+    return Finding(sample.process, "leak", "descriptor", advice)

@@ -1,0 +1,93 @@
+"""The no_grad fix as a part of one process's loop."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from leakguard.explain import Cause
+from leakguard.failsafe import Fuse
+from leakguard.fixes.no_grad import GraphFix, Hooks, Site
+from leakguard.probes.tensors import loaded_torch
+from leakguard.records.finding import Finding
+from leakguard.settings import Settings
+
+
+class GraphWatch:
+    """Does nothing without torch, or with `no_grad="off"`."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        sites: Callable[[], Iterable[Site]] = tuple,
+        library_optimizers: Callable[[], Iterable[Any]] = tuple,
+    ) -> None:
+        self._sites = sites
+        self._fuse = Fuse("the no_grad fix")
+        self._hooks: Hooks | None = None
+        self._fix: GraphFix | None = None
+        self._names: dict[str | None, Cause] = {}
+        if settings.no_grad != "off" and sites is not tuple:
+            self._fuse(self._start, settings, library_optimizers)
+
+    def _start(self, settings: Settings, library_optimizers: Callable[[], Iterable[Any]]) -> None:
+        if (torch := loaded_torch()) is None:
+            return
+        fixing = settings.mode == "fix"
+        always = fixing and settings.no_grad == "always"
+        self._hooks = Hooks(torch, no_grad=always)
+        if not always:
+            self._fix = GraphFix(torch, self._hooks, library_optimizers, cut=fixing)
+        self.wrap()
+
+    def wrap(self) -> None:
+        """Policies and modules come and go, so this is repeated."""
+        if hooks := self._hooks:
+            self._fuse(lambda: hooks.wrap(self._sites()))
+
+    def step(self, before_first_cut: Callable[[], object]) -> None:
+        self.wrap()
+        if self._fix:
+            self._fuse(self._fix.step, before_first_cut)
+        if self._fuse.blown:
+            self.close()
+
+    @property
+    def suspects(self) -> bool:
+        return self._fix is not None and self._fix.suspects
+
+    def name(self, process: str, causes: Sequence[Cause]) -> None:
+        """Give each pile the holder and line that a look found nearest below its hook."""
+        graphs = [cause for cause in causes if cause.kind == "autograd-graph"]
+        for finding in self._fix.findings(process) if self._fix and graphs else ():
+            if finding.hook not in self._names:
+                nearest = min(graphs, key=lambda cause: _lines_below(finding, cause))
+                self._names[finding.hook] = nearest
+
+    def findings(self, process: str) -> list[Finding]:
+        return [self._named(each) for each in self._fix.findings(process)] if self._fix else []
+
+    def _named(self, finding: Finding) -> Finding:
+        if (cause := self._names.get(finding.hook)) is None:
+            return finding
+        finding = replace(finding, holder=cause.holder, description=cause.description)
+        if cause.source:
+            finding = replace(finding, source=cause.source, source_text=cause.source_text)
+        if cause.bytes_when_full is not None and finding.verdict == "leak":
+            finding = replace(finding, verdict="bounded", bytes_when_full=cause.bytes_when_full)
+        return finding
+
+    def close(self) -> None:
+        fix, hooks, self._fix, self._hooks = self._fix, self._hooks, None, None
+        if fix:
+            fix.close()
+        if hooks:
+            Fuse("unwrapping the hooks")(hooks.unwrap)
+
+
+def _lines_below(finding: Finding, cause: Cause) -> float:
+    file, _, start = (finding.source or "").rpartition(":")
+    other, _, line = (cause.source or "").rpartition(":")
+    return (
+        int(line) - int(start) if file and file == other and int(line) >= int(start) else math.inf
+    )

@@ -1,0 +1,69 @@
+"""Adds the forecast to a process's findings, counting its growing neighbours too."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from leakguard.detect import forecast, overflow
+from leakguard.probes import neighbours
+from leakguard.probes.limits import read_limits
+from leakguard.records.finding import Finding
+from leakguard.records.limit import Demand, Limit
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A finding, and what it asks of memory from now on."""
+
+    finding: Finding
+    bytes_per_second: float = 0.0
+    bytes_per_second_range: tuple[float, float] = (0.0, 0.0)
+    bytes_to_go: int | None = None
+
+
+class Outlook:
+    def __init__(self, process_memory_limit: int | None, under_ray: bool) -> None:
+        self._process_memory_limit = process_memory_limit
+        self._under_ray = under_ray
+        self._last = time.monotonic()
+        self._published = False
+
+    def apply(self, claims: Sequence[Claim], private_bytes: int | None) -> list[Finding]:
+        now = time.monotonic()
+        gap, self._last = now - self._last, now
+        growing = [claim for claim in claims if claim.bytes_per_second > 0]
+        if not growing:
+            self.close()
+            return [claim.finding for claim in claims]
+        limits = read_limits(self._process_memory_limit, private_bytes, self._under_ray)
+        scopes = tuple(limit.scope for limit in limits)
+        own = [
+            Demand(c.bytes_per_second, c.bytes_per_second_range, scopes, c.bytes_to_go)
+            for c in growing
+        ]
+        neighbours.publish(own, valid_seconds=max(60.0, 10 * gap))
+        self._published = True
+        demands = [*own, *neighbours.read_neighbours()]
+        return [
+            _foresee(claim, limits, demands) if claim.bytes_per_second > 0 else claim.finding
+            for claim in claims
+        ]
+
+    def close(self) -> None:
+        if self._published:
+            self._published = False
+            neighbours.withdraw()
+
+
+def _foresee(claim: Claim, limits: Sequence[Limit], demands: Sequence[Demand]) -> Finding:
+    finding = claim.finding
+    if claim.bytes_to_go is not None and limits:
+        finding = replace(finding, fits=overflow(limits, demands) is None)
+    if not finding.alarming or (coming := forecast(limits, demands)) is None:
+        return finding
+    return replace(
+        finding,
+        seconds_to_limit=coming.seconds_to_limit,
+        seconds_to_limit_range=coming.seconds_to_limit_range,
+        limit=coming.limit.name,
+    )

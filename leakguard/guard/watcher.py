@@ -1,0 +1,184 @@
+"""Watches the process that it lives in. It keeps no records and tells nobody."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from leakguard.detect import BufferFill, Filling, Growth, ProcessJudge
+from leakguard.failsafe import Fuse
+from leakguard.guard.case import MEMORY, Case, Looks, Roots
+from leakguard.guard.graph_watch import GraphWatch
+from leakguard.guard.outlook import Claim, Outlook
+from leakguard.probes.process import ProcessProbe
+from leakguard.records.finding import Finding
+from leakguard.records.sample import Sample
+from leakguard.settings import Settings
+
+_NOTICEABLE_PAUSE = 0.01
+_MAX_SETTLED = 32
+
+
+@dataclass(frozen=True)
+class Reading:
+    sample: Sample
+    findings: tuple[Finding, ...]
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A replay buffer: how to name it, and how to read it."""
+
+    holder: str
+    advice: str
+    read: Callable[[], BufferFill | None]
+
+
+class Watcher:
+    def __init__(
+        self,
+        process: str,
+        settings: Settings,
+        *,
+        under_ray: bool,
+        roots: Roots = dict,
+        buffer: Buffer | None = None,
+        graphs: GraphWatch | None = None,
+        revise: Callable[[list[Claim]], Sequence[Claim]] = tuple,
+    ) -> None:
+        """`revise` lets an adapter add what only it knows, before the forecast is made."""
+        self._process = process
+        self._buffer = buffer
+        self._graphs = graphs or GraphWatch(settings)
+        self._revise = revise
+        self._probe = ProcessProbe(process)
+        self._judge = ProcessJudge()
+        self._looks = Looks(roots)
+        self._outlook = Outlook(settings.process_memory_limit, under_ray)
+        self._cases: dict[str, Case] = {}
+        self._recent: deque[Sample] = deque(maxlen=16)
+        self._findings: dict[str, Finding] = {}
+        self._has_buffer = False
+        self._verdict_fuse = Fuse(f"judging {process}")
+        self._buffer_fuse = Fuse("the reading of the replay buffer")
+        self._forecast_fuse = Fuse("the forecast")
+
+    def peek(self) -> Reading:
+        """A reading that is not judged, for before the first iteration."""
+        return Reading(self._probe.sample(0), ())
+
+    def step(self, iteration: int) -> Reading:
+        self._graphs.step(before_first_cut=self._start_afresh)
+        sample = self._probe.sample(iteration)
+        self._recent.append(sample)
+        self._verdict_fuse(self._examine, sample)
+        if self._verdict_fuse.blown:
+            self._close_cases()
+        return Reading(sample, tuple(self._findings.values()))
+
+    def finish(self) -> Reading | None:
+        """Ends the watch. A look that is under way gives its best answer first."""
+        reading = None
+        if self._recent:
+            last = self._recent[-1]
+            self._verdict_fuse(self._conclude, last)
+            reading = Reading(last, tuple(self._findings.values()))
+        self._close_cases()
+        self._graphs.close()
+        self._forecast_fuse(self._outlook.close)
+        return reading
+
+    def _examine(self, sample: Sample) -> None:
+        fill = self._buffer and self._buffer_fuse(self._buffer.read)
+        self._has_buffer = fill is not None
+        self._judge.add(sample, fill)
+        growths: dict[str, Growth | None] = {MEMORY: None} if self._graphs.suspects else {}
+        growths |= {growth.signal: growth for growth in self._judge.growths()}
+        if MEMORY in self._cases:
+            self._graphs.name(self._process, self._cases[MEMORY].causes)
+        for signal in self._cases.keys() - growths.keys():
+            self._cases.pop(signal).close()
+        started = time.monotonic()
+        for signal, growth in growths.items():
+            if signal not in self._cases:
+                self._cases[signal] = Case(signal, self._looks)
+            self._cases[signal].step(sample, growth)
+        if time.monotonic() - started > _NOTICEABLE_PAUSE:
+            self._judge.disturb()
+        self._update_findings(sample)
+
+    def _conclude(self, last: Sample) -> None:
+        for case in self._cases.values():
+            case.finish(last)
+        self._update_findings(last)
+
+    def _start_afresh(self) -> None:
+        """A fix is about to change how this process grows, so the evidence so far is void."""
+        if (case := self._cases.get(MEMORY)) and self._recent:
+            case.finish(self._recent[-1])
+            self._graphs.name(self._process, case.causes)
+        self._close_cases()
+        self._judge = ProcessJudge()
+
+    def _close_cases(self) -> None:
+        while self._cases:
+            self._cases.popitem()[1].close()
+
+    def _update_findings(self, sample: Sample) -> None:
+        claims = self._revise(self._claims(sample))
+        if not claims and not self._findings:
+            return
+        findings = self._forecast_fuse(self._outlook.apply, claims, sample.private_bytes)
+        before, self._findings = self._findings, {}
+        for finding in [claim.finding for claim in claims] if findings is None else findings:
+            old = before.pop(finding.cause, None)
+            first = old.iteration if old and old.alarming == finding.alarming else sample.iteration
+            self._findings.setdefault(finding.cause, replace(finding, iteration=first))
+        # A leak that stops is withdrawn. What has reached its ceiling still holds that memory.
+        full = [finding for finding in before.values() if finding.verdict == "bounded"]
+        self._findings |= {finding.cause: finding.at_rest() for finding in full[:_MAX_SETTLED]}
+
+    def _claims(self, sample: Sample) -> list[Claim]:
+        claims = []
+        for growth in self._judge.growths():
+            if case := self._cases.get(growth.signal):
+                has_buffer = self._has_buffer and growth.signal == MEMORY
+                claims += case.claims(sample, growth, has_buffer)
+        if MEMORY in self._cases:
+            self._graphs.name(self._process, self._cases[MEMORY].causes)
+        piles = self._graphs.findings(self._process)
+        if self._graphs.suspects or any(pile.verdict != "fixed" for pile in piles):
+            # These are the same graphs, and the fix knows more of them.
+            claims = [claim for claim in claims if claim.finding.kind != "autograd-graph"]
+        claims += map(self._pile_claim, piles)
+        if self._buffer and (filling := self._judge.filling()):
+            claims.append(self._buffer_claim(self._buffer, filling))
+        return claims
+
+    def _pile_claim(self, pile: Finding) -> Claim:
+        first, last = self._recent[0], self._recent[-1]
+        if pile.verdict != "leak" or pile.fixes or last.seconds <= first.seconds:
+            return Claim(pile)
+        pace = (last.iteration - first.iteration) / (last.seconds - first.seconds)
+        low, high = pile.bytes_per_iteration_range or (0.0, 0.0)
+        return Claim(pile, (pile.bytes_per_iteration or 0) * pace, (low * pace, high * pace))
+
+    def _buffer_claim(self, buffer: Buffer, filling: Filling) -> Claim:
+        finding = Finding(
+            process=self._process,
+            verdict="bounded",
+            kind="python-object",
+            advice=buffer.advice,
+            bytes_per_iteration=filling.bytes_per_iteration,
+            bytes_per_iteration_range=_roughly(filling.bytes_per_iteration),
+            bytes_when_full=filling.bytes_when_full,
+            holder=buffer.holder,
+            description="a replay buffer",
+            owner="ray",
+        )
+        rate = filling.bytes_per_second
+        return Claim(finding, rate, _roughly(rate), filling.bytes_to_go)
+
+
+def _roughly(rate: float) -> tuple[float, float]:
+    return 0.8 * rate, 1.25 * rate

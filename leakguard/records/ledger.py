@@ -1,0 +1,50 @@
+"""Folds the findings of many processes into one finding for each cause."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import replace
+
+from leakguard.records.finding import Finding, severity
+
+MAX_ENDED_CAUSES = 256
+
+
+def merge(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    """The worst finding of each cause, with the count of them all, worst first."""
+    worst: dict[str, Finding] = {}
+    counts: dict[str, int] = {}
+    for finding in sorted(findings, key=severity):
+        worst.setdefault(finding.cause, finding)
+        counts[finding.cause] = counts.get(finding.cause, 0) + finding.count
+    return tuple(replace(finding, count=counts[cause]) for cause, finding in worst.items())
+
+
+class Ledger:
+    """The latest findings of each live source, and a summary of the sources that have ended."""
+
+    def __init__(self) -> None:
+        self._live: dict[Hashable, tuple[Finding, ...]] = {}
+        self._ended: tuple[Finding, ...] = ()
+
+    def update(self, source: Hashable, findings: tuple[Finding, ...]) -> bool:
+        """Replace what `source` said before. Returns whether anything differs."""
+        if findings == self.of(source):
+            return False
+        if findings:
+            self._live[source] = findings
+        else:
+            del self._live[source]
+        return True
+
+    def retire(self, source: Hashable) -> None:
+        """The source has ended, so its findings stand as they are."""
+        if findings := self._live.pop(source, None):
+            self._ended = merge((*self._ended, *findings))[:MAX_ENDED_CAUSES]
+
+    def of(self, source: Hashable) -> tuple[Finding, ...]:
+        return self._live.get(source, ())
+
+    def open(self) -> tuple[Finding, ...]:
+        return merge(finding for findings in self._live.values() for finding in findings)
+
+    def all(self) -> tuple[Finding, ...]:
+        return merge((*self._ended, *self.open()))

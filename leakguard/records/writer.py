@@ -1,0 +1,93 @@
+"""Appends one stream of records from a thread, so that slow storage never holds up training."""
+
+import threading
+import time
+import uuid
+from collections import deque
+
+from leakguard.failsafe import logger
+from leakguard.records import format
+from leakguard.records.folder import Folder
+
+MAX_WAITING_LINES = 10_000
+SECONDS_TO_CLOSE = 10.0
+SECONDS_BEFORE_RETRY = 5.0
+
+
+class Writer:
+    def __init__(self, folder: Folder, role: str, trial: str | None = None) -> None:
+        self.folder = folder
+        stream = f"{role}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}"
+        self._header = format.Header(format.VERSION, stream, time.time(), trial)
+        # While storage is away the oldest samples are lost, but never the latest findings.
+        self._samples: deque[format.Line] = deque(maxlen=MAX_WAITING_LINES)
+        self._findings: dict[tuple[str, int], format.FindingsLine] = {}
+        self._file_number = 0
+        self._file_bytes = 0
+        self._warned = False
+        self._waiting = threading.Event()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="leakguard-writer", daemon=True)
+        self._thread.start()
+
+    def write(self, line: format.SampleLine | format.ResultLine | format.FindingsLine) -> None:
+        if isinstance(line, format.FindingsLine):
+            self._findings[line.process, line.pid] = line
+        else:
+            self._samples.append(line)
+        if not self._waiting.is_set():
+            self._waiting.set()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._waiting.set()
+        self._thread.join(SECONDS_TO_CLOSE)
+
+    def _run(self) -> None:
+        unsent = b""
+        while True:
+            if not unsent:
+                self._waiting.wait()
+            self._waiting.clear()
+            last = self._closing.is_set()
+            if last:
+                unsent += self._take() + format.encode(format.EndLine())
+            elif not unsent:
+                unsent = self._take()
+            if self._append(unsent):
+                unsent = b""
+            if last:
+                return
+            pause = SECONDS_BEFORE_RETRY if unsent else self.folder.seconds_between_writes
+            self._closing.wait(pause)
+
+    def _take(self) -> bytes:
+        lines = [self._samples.popleft() for _ in range(len(self._samples))]
+        lines += [self._findings.pop(key) for key in list(self._findings)]
+        return b"".join(map(format.encode, lines))
+
+    def _append(self, data: bytes) -> bool:
+        if self._file_bytes >= self.folder.bytes_per_file:
+            self._next_file()
+        if not self._file_bytes:
+            data = format.encode(self._header) + data
+        name = f"{format.PREFIX}{self._header.stream}.{self._file_number:06}{format.SUFFIX}"
+        try:
+            self.folder.append(name, data)
+        except Exception as error:
+            if not self._warned:
+                self._warned = True
+                logger.warning(
+                    "leakguard: cannot write records to %s, and will keep trying. Cause: %s",
+                    self.folder.path,
+                    str(error),
+                )
+            # The failed write may have left half a line behind.
+            self._next_file()
+            return False
+        self._file_bytes += len(data)
+        return True
+
+    def _next_file(self) -> None:
+        self._file_number += 1
+        self._file_bytes = 0

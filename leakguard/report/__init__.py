@@ -1,0 +1,1 @@
+"""Findings and metrics, as people and their loggers take them."""

@@ -1,0 +1,67 @@
+"""Tells the user when a finding opens, changes or closes."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+
+from leakguard.failsafe import Fuse
+from leakguard.records.finding import Finding
+from leakguard.report.text import describe, describe_withdrawal, say
+
+_MAX_CAUSES = 1024
+_MAX_REOPENINGS = 2
+
+
+class Announcer:
+    """Each state of a cause is told once, however many processes pass through it."""
+
+    def __init__(
+        self,
+        on_finding: Callable[[Finding], object] | None,
+        may_print: Callable[[str], bool] = lambda topic: True,
+    ) -> None:
+        self._on_finding = on_finding
+        self._may_print = may_print
+        self._fuse = Fuse("your on_finding function")
+        self._open: dict[str, Finding] = {}
+        self._told: dict[str, set[str]] = {}
+        self._withdrawals: Counter[str] = Counter()
+
+    def update(self, findings: tuple[Finding, ...]) -> None:
+        before, self._open = self._open, {finding.cause: finding for finding in findings}
+        for cause, finding in self._open.items():
+            if cause not in self._told and len(self._told) >= _MAX_CAUSES:
+                continue
+            told = self._told.setdefault(cause, set())
+            if (state := f"{finding.verdict} {finding.alarming}") in told:
+                continue
+            told.add(state)
+            # Growth that will fit is healthy, and is news only after an alarm.
+            news = finding.alarming or finding.verdict == "fixed" or len(told) > 1
+            self._tell(finding, state, describe(finding) if news else None)
+        for cause, finding in before.items():
+            if cause not in self._open and finding.alarming and cause in self._told:
+                self._withdraw(cause, finding, findings)
+
+    def _withdraw(self, cause: str, finding: Finding, findings: tuple[Finding, ...]) -> None:
+        place = finding.process, finding.trial, finding.signal
+        if any(
+            each.alarming and (each.process, each.trial, each.signal) == place for each in findings
+        ):
+            # The growth goes on, and a closer look has given it another name.
+            return
+        self._withdrawals[cause] += 1
+        if self._withdrawals[cause] <= _MAX_REOPENINGS:
+            self._told[cause].clear()
+        if self._withdrawals[cause] <= _MAX_REOPENINGS + 1:
+            self._tell(_levelled(finding), "withdrawn", describe_withdrawal(finding))
+
+    def _tell(self, finding: Finding, state: str, text: str | None) -> None:
+        if text and self._may_print(f"{finding.cause} {state}"):
+            say(text)
+        if self._on_finding is not None:
+            self._fuse(self._on_finding, finding)
+
+
+def _levelled(finding: Finding) -> Finding:
+    return replace(finding.at_rest(), verdict="bounded", advice="nothing: the growth levelled off")

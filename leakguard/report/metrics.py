@@ -1,0 +1,60 @@
+"""The numbers of `result["leakguard"]`, and their way to TensorBoard and wandb without Tune."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from leakguard.records.finding import Finding, severity
+
+KEY = "leakguard"
+
+Metrics = dict[str, float]
+
+
+def known(reading: float | None) -> float:
+    return math.nan if reading is None else reading
+
+
+def leak_metrics(findings: Iterable[Finding]) -> Metrics:
+    leaks = sorted((finding for finding in findings if finding.verdict == "leak"), key=severity)
+    return {
+        "leaks": len(leaks),
+        "leak_bytes_per_iteration": known(leaks[0].bytes_per_iteration if leaks else None),
+        "seconds_to_limit": known(leaks[0].seconds_to_limit if leaks else None),
+    }
+
+
+def join_leak_metrics(one: Metrics, other: Metrics) -> Metrics:
+    """The count of both, and the figures of the one with the worse leak."""
+
+    def urgency(metrics: Metrics) -> tuple[bool, float, float]:
+        seconds, rate = metrics["seconds_to_limit"], metrics["leak_bytes_per_iteration"]
+        return (
+            not metrics["leaks"],
+            math.inf if math.isnan(seconds) else seconds,
+            0 if math.isnan(rate) else -rate,
+        )
+
+    worst = min(one, other, key=urgency)
+    return {
+        "leaks": one["leaks"] + other["leaks"],
+        "leak_bytes_per_iteration": worst["leak_bytes_per_iteration"],
+        "seconds_to_limit": worst["seconds_to_limit"],
+    }
+
+
+def log_metrics(
+    metrics: Mapping[str, float], step: int, *, tensorboard: Any = None, wandb: Any = None
+) -> None:
+    """Log `result["leakguard"]`, or what `Guard.step()` returns, in a run without Tune.
+
+    `tensorboard` is a `SummaryWriter`, and `wandb` is a run. The wandb step stays open, so
+    your own `log(..., step=step)` can come before or after.
+    """
+    scalars = {f"{KEY}/{name}": value for name, value in metrics.items()}
+    if tensorboard is not None:
+        for tag, value in scalars.items():
+            if not math.isnan(value):
+                tensorboard.add_scalar(tag, value, step)
+    if wandb is not None:
+        wandb.log(scalars, step=step)

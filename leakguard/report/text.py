@@ -1,0 +1,120 @@
+"""Findings as console text."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from leakguard.records.finding import Finding, Fix
+from leakguard.report.units import counted, duration, number, size
+
+_ITEMS = {
+    "descriptors": "descriptors",
+    "threads": "threads",
+    "result_keys": "metric keys",
+}
+
+
+def say(text: str) -> None:
+    # A closed pipe is no reason to stop guarding.
+    with suppress(OSError, ValueError):
+        sys.stderr.write(text + "\n")
+        sys.stderr.flush()
+
+
+def printable(text: str) -> str:
+    """Names and source lines come from the user's program, and must not steer a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def describe(finding: Finding) -> str:
+    rows = (f"  {label:<9} {printable(text)}" for label, text in _details(finding))
+    return "\n".join((f"leakguard: {headline(finding)}", *rows))
+
+
+def describe_withdrawal(finding: Finding) -> str:
+    what = finding.holder or finding.hook or "its growth"
+    return printable(f"leakguard: withdrawn: {_who(finding)} no longer leaks; {what} levelled off.")
+
+
+def headline(finding: Finding) -> str:
+    who, rate = _who(finding), _rate(finding)
+    if finding.verdict == "fixed":
+        text = f"fixed: {who} leaked {rate}, and has stopped"
+    elif finding.verdict == "leak":
+        text = f"{who} leaks {rate}"
+    else:
+        full = "" if finding.bytes_when_full is None else f" of {size(finding.bytes_when_full)}"
+        text = f"{who} grows to a ceiling{full}"
+        text += {True: ", which fits", False: ", which will not fit", None: ""}[finding.fits]
+    if finding.alarming and finding.seconds_to_limit is not None:
+        when = duration(finding.seconds_to_limit, finding.seconds_to_limit_range)
+        text += f"; {finding.limit} is reached in about {when}"
+    return printable(f"{text}.")
+
+
+def summary(findings: Sequence[Finding], watched: str, enough: bool, note: str = "") -> str:
+    """One line for a healthy run. `watched` says how much was seen, as in "120 iterations"."""
+    notable = [finding for finding in findings if finding.alarming or finding.verdict == "fixed"]
+    note = printable(note and f" {note}")
+    if not notable:
+        verdict = f"no leak in {watched}" if enough else f"{watched}, too few to tell a leak"
+        if full := sum(finding.bytes_when_full or 0 for finding in findings):
+            verdict += f"; growth with a ceiling comes to {size(full)} when full"
+        return f"leakguard: {verdict}.{note}"
+    leaks = sum(finding.verdict == "leak" for finding in notable)
+    fixed = sum(finding.verdict == "fixed" for finding in notable)
+    counts = [counted(leaks, "open leak"), f"{fixed} fixed"]
+    if too_large := len(notable) - leaks - fixed:
+        counts.append(f"{too_large} too large to fit")
+    lines = [f"leakguard: after {watched}: {', '.join(counts)}.{note}"]
+    for finding in notable:
+        names = ", ".join(filter(None, (finding.holder or finding.hook, finding.source)))
+        lines.append(f"  {headline(finding)} ({printable(names or finding.kind)})")
+    return "\n".join(lines)
+
+
+def _who(finding: Finding) -> str:
+    who = finding.process
+    if finding.trial and not who.startswith("trial:"):
+        who += f" of trial {finding.trial}"
+    if finding.count > 1:
+        who += f" (and {counted(finding.count - 1, 'more process', 'more processes')})"
+    return who
+
+
+def _rate(finding: Finding) -> str:
+    per = {"driver_bytes": "a finished trial"}.get(finding.signal, "an iteration")
+    if finding.items_per_iteration is not None:
+        return f"{number(finding.items_per_iteration)} {_ITEMS[finding.signal]} {per}"
+    if finding.bytes_per_iteration is None:
+        return "memory"
+    return f"{size(finding.bytes_per_iteration)} {per}"
+
+
+def _details(finding: Finding) -> Iterator[tuple[str, str]]:
+    held = ", ".join(filter(None, (finding.holder, finding.description)))
+    if finding.share is not None:
+        held = f"{held or finding.kind} ({finding.share:.0%} of the growth)"
+    if held:
+        yield ("held by" if finding.holder else "cause"), held
+    if finding.hook:
+        yield "in hook", finding.hook
+    if finding.source:
+        yield "added at", f"{finding.source}   {finding.source_text or ''}".rstrip()
+    if finding.owner not in (None, "user"):
+        yield "inside", f"the library {finding.owner}"
+    if finding.unexplained_share is not None and finding.unexplained_share >= 0.1:
+        yield "unknown", f"{finding.unexplained_share:.0%} of the growth has no named holder"
+    if finding.partial:
+        yield "partial", "the heap was too large to look at whole"
+    for fix in finding.fixes:
+        yield "done", _fix(fix)
+    yield "fix", finding.advice
+
+
+def _fix(fix: Fix) -> str:
+    text = f"{fix.name} {fix.action}"
+    before, after = fix.bytes_per_iteration_before, fix.bytes_per_iteration_after
+    if before is None or after is None:
+        return f"{text}; its effect is not measured yet"
+    return f"{text}: growth went from {size(before)} to {size(max(after, 0))} an iteration"

@@ -1,0 +1,5 @@
+"""The guard for RLlib."""
+
+from leakguard.rllib.callback import RLlibLeakGuard
+
+__all__ = ["RLlibLeakGuard"]

@@ -1,0 +1,210 @@
+"""All that leakguard knows of RLlib's insides, on both API stacks.
+
+A host is what RLlib runs in a process: an algorithm, an env runner, a Learner or an aggregator.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.callbacks.callbacks import RLlibCallback
+from ray.rllib.core.learner.learner import Learner
+from ray.rllib.core.rl_module.multi_rl_module import MultiRLModule
+from ray.rllib.env.env_runner import EnvRunner
+from ray.rllib.utils import force_list
+
+from leakguard.detect import BufferFill
+from leakguard.fixes.no_grad import Site
+from leakguard.probes.size import size_of
+
+# Those left out build things or train, and run with gradients by right.
+_CALLBACKS = tuple(
+    name
+    for name in vars(RLlibCallback)
+    if name.startswith(("on_episode_", "on_evaluate_"))
+    or name in ("on_sample_end", "on_postprocess_trajectory", "on_train_result")
+)
+_POLICY_METHODS = ("postprocess_trajectory", "compute_actions", "compute_actions_from_input_dict")
+_LIBRARIES = ("ray", "leakguard", "builtins", "typing", "torch")
+_PIPELINES = ("_env_to_module", "_module_to_env", "_learner_connector")
+
+
+def trial_storage(algorithm: Any) -> Any:
+    """Tune's storage context, or None without Tune."""
+    return algorithm._storage
+
+
+def remote_hosts(algorithm: Any) -> Iterator[tuple[str, Any]]:
+    """The name and handle of each actor that is in service."""
+    managers = {
+        "env_runner:": getattr(algorithm.env_runner_group, "_worker_manager", None),
+        "env_runner:eval-": getattr(algorithm.eval_env_runner_group, "_worker_manager", None),
+        "learner:": getattr(algorithm.learner_group, "_worker_manager", None),
+        "aggregator:": getattr(algorithm, "_aggregator_actor_manager", None),
+    }
+    for prefix, manager in managers.items():
+        for index in manager.healthy_actor_ids() if manager else ():
+            yield f"{prefix}{index}", manager.actors()[index]
+
+
+def samples_locally(algorithm: Any) -> bool:
+    group = algorithm.env_runner_group
+    return group is not None and group.num_remote_env_runners() == 0
+
+
+def _local_hosts(host: Any) -> dict[str, Any]:
+    """The host and those in its process, by the names that a person would give them."""
+    if isinstance(host, Learner):
+        return {"learner": host}
+    if isinstance(host, EnvRunner):
+        return {"env_runner": host}
+    if not isinstance(host, Algorithm):
+        # torch's distributed workers keep the Learner in an attribute.
+        inner = getattr(host, "_executable", None)
+        return _local_hosts(inner) if inner is not None else {"aggregator": host}
+    hosts = {
+        "env_runner": getattr(host.env_runner_group, "local_env_runner", None),
+        "eval_env_runner": getattr(host.eval_env_runner_group, "local_env_runner", None),
+        "learner": getattr(host.learner_group, "_learner", None),
+        "algorithm": host,
+    }
+    return {name: each for name, each in hosts.items() if each is not None}
+
+
+def roots(host: Any) -> dict[str, object]:
+    """Names for the start of a holder's path. The nearest to the user's code come first."""
+    hosts = _local_hosts(host)
+    named: dict[str, object] = {}
+    for name, each in hosts.items():
+        prefix = "eval_" if name == "eval_env_runner" else ""
+        if (env := _first_env(each)) is not None:
+            named[f"{prefix}env"] = env
+    for each in hosts.values():
+        for callback in _callbacks(each):
+            if _is_users(type(callback)):
+                _add(named, "callbacks", callback)
+        for pipeline in _PIPELINES:
+            for connector in _connectors(getattr(each, pipeline, None)):
+                if _is_users(type(connector)):
+                    _add(named, "connector", connector)
+        if isinstance(each, EnvRunner) and (module := getattr(each, "module", None)) is not None:
+            _add(named, "module", module)
+        for policy in _policies(each):
+            _add(named, "policy", policy)
+    return named | hosts
+
+
+def _add(named: dict[str, object], name: str, value: object) -> None:
+    """The first of a sort takes the plain name, and the others are told apart by their class."""
+    for candidate in (name, f"{name}[{type(value).__name__}]"):
+        if candidate not in named:
+            named[candidate] = value
+            return
+
+
+def _first_env(host: Any) -> Any:
+    env = vars(host).get("env") if isinstance(host, EnvRunner) else None
+    if env is None or not hasattr(host, "_env_to_module"):
+        return env
+    envs = getattr(env.unwrapped, "envs", None)
+    return envs[0] if envs else env
+
+
+def hook_sites(host: Any) -> Iterator[Site]:
+    """The user's code that RLlib calls while it samples and postprocesses."""
+    for each in _local_hosts(host).values():
+        for callback in _callbacks(each):
+            yield from _overrides(callback, _CALLBACKS)
+        if isinstance(each, Algorithm | EnvRunner):
+            for name in _CALLBACKS:
+                if getattr(each.config, f"callbacks_{name}", None):
+                    yield Site(each.config, f"callbacks_{name}")
+        for pipeline in _PIPELINES:
+            for connector in _connectors(getattr(each, pipeline, None)):
+                yield from _overrides(connector, ("__call__",))
+        if isinstance(each, EnvRunner):
+            yield from _module_sites(getattr(each, "module", None))
+        for policy in _policies(each):
+            yield from _overrides(policy, _POLICY_METHODS)
+            yield from _overrides(getattr(policy, "exploration", None), _POLICY_METHODS)
+            for pipeline in ("agent_connectors", "action_connectors"):
+                for connector in _connectors(getattr(policy, pipeline, None)):
+                    yield from _overrides(connector, ("transform",))
+
+
+def _module_sites(module: Any) -> Iterator[Site]:
+    if isinstance(module, MultiRLModule):
+        for part in module.values():
+            yield from _module_sites(part)
+    if module is not None and _is_users(type(module)):
+        # Whatever they override: not all of RLlib's own forwards turn gradients off.
+        for name in ("forward_inference", "forward_exploration"):
+            yield Site(module, name if _defines(module, name) else f"_{name}")
+
+
+def _overrides(owner: Any, names: tuple[str, ...]) -> Iterator[Site]:
+    if owner is not None and _is_users(type(owner)):
+        yield from (Site(owner, name) for name in names if _defines(owner, name))
+
+
+def _defines(owner: Any, name: str) -> bool:
+    """Whether any of the user's classes among its bases has this method."""
+    return any(name in vars(cls) and _is_users(cls) for cls in type(owner).__mro__)
+
+
+def _is_users(cls: type) -> bool:
+    module = cls.__module__
+    return module.startswith("ray.rllib.examples.") or module.partition(".")[0] not in _LIBRARIES
+
+
+def _callbacks(host: Any) -> Iterator[Any]:
+    if isinstance(host, Algorithm | EnvRunner):
+        for callback in force_list(vars(host).get("_callbacks") or vars(host).get("callbacks")):
+            yield from _unpack(callback)
+
+
+def _unpack(callback: Any) -> Iterator[Any]:
+    if (members := getattr(callback, "_callback_list", None)) is None:
+        yield callback
+    for member in members or ():
+        yield from _unpack(member)
+
+
+def _connectors(pipeline: Any) -> Iterator[Any]:
+    for connector in getattr(pipeline, "connectors", ()):
+        yield connector
+        yield from _connectors(connector)
+
+
+def _policies(host: Any) -> list[Any]:
+    # Only those in memory: going through the map would load the ones that it has stashed.
+    return list(getattr(vars(host).get("policy_map"), "cache", {}).values())
+
+
+def library_optimizers(host: Any) -> Iterator[Any]:
+    """Those that RLlib's own code made. Any other is the user's."""
+    for each in _local_hosts(host).values():
+        for policy in _policies(each):
+            if not _defines(policy, "optimizer"):
+                yield from getattr(policy, "_optimizers", ())
+        if isinstance(each, Learner) and not any(
+            _defines(each, name)
+            for name in ("configure_optimizers", "configure_optimizers_for_module")
+        ):
+            yield from each._optimizer_parameters
+
+
+def buffer_fill(algorithm: Any) -> BufferFill | None:
+    buffer = getattr(algorithm, "local_replay_buffer", None)
+    if buffer is None or not hasattr(buffer, "capacity"):
+        return None
+    if hasattr(buffer, "episodes"):
+        episode = buffer.episodes[-1] if buffer.episodes else None
+        payload = size_of(episode.get_observations(-1)) if episode is not None else None
+        return BufferFill(len(buffer), buffer.capacity, payload)
+    # The old stack keeps one buffer for each policy, each with the whole capacity.
+    parts = list(buffer.replay_buffers.values()) if hasattr(buffer, "replay_buffers") else [buffer]
+    stats = [part.stats() for part in parts]
+    items = sum(min(s["added_count"], part.capacity) for s, part in zip(stats, parts, strict=True))
+    payload = sum(s["est_size_bytes"] for s in stats) / items if items else None
+    return BufferFill(items, sum(part.capacity for part in parts) or buffer.capacity, payload)

@@ -1,0 +1,72 @@
+"""Carries the settings from the user's process to the algorithm's, and starts the guard there."""
+
+import os
+import uuid
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+from leakguard.bridge.portable import reduce_portably
+from leakguard.failsafe import Fuse
+from leakguard.rllib.session import Session
+from leakguard.settings import CarriedSettings, Settings
+
+_HOST = uuid.uuid4().hex
+
+# None stands for a guard that is off. Two guards on one algorithm share the first one's session.
+_sessions: weakref.WeakKeyDictionary[Any, Session | None] = weakref.WeakKeyDictionary()
+
+
+def _this_process() -> str:
+    return f"{_HOST} {os.getpid()}"
+
+
+class Launcher:
+    def __init__(self, carried: CarriedSettings | None = None, home: str | None = None) -> None:
+        """The bare class is never constructed, so its settings are read when it is used or sent."""
+        self._carried = carried
+        self._home = home
+
+    def with_settings(self, keywords: Mapping[str, Any]) -> "Launcher":
+        earlier = self._carried.keywords if self._carried else {}
+        return Launcher(CarriedSettings.capture({**earlier, **keywords}))
+
+    def start(self, algorithm: Any) -> None:
+        """Also reaches runners that have just been restarted."""
+        if session := self._session(algorithm):
+            session.reach_workers()
+
+    def step(self, algorithm: Any, result: dict[str, Any]) -> None:
+        if session := self._session(algorithm):
+            session.step(result)
+
+    def _session(self, algorithm: Any) -> Session | None:
+        session = _sessions.get(algorithm)
+        if session and session.trial != algorithm.trial_id:
+            # Tune has reused the actor for another trial.
+            session.close()
+        elif algorithm in _sessions:
+            return session
+        fuse = Fuse("RLlibLeakGuard")
+        # In the user's own process a bad variable is theirs to mend; elsewhere it ends nothing.
+        settings = fuse(self._settings) if self._carried else self._settings()
+        on = settings is not None and settings.mode != "off"
+        _sessions[algorithm] = fuse(Session, algorithm, settings) if settings and on else None
+        return _sessions[algorithm]
+
+    def _settings(self) -> Settings:
+        return (self._carried or CarriedSettings.capture({})).resolve()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._carried is None:
+            arguments = vars(CarriedSettings.capture({})), _this_process()
+        else:
+            arguments = vars(self._carried), self._home  # type: ignore[assignment]
+        return reduce_portably(revive, arguments, type(None))
+
+
+def revive(carried: dict[str, Any], home: str | None) -> Launcher:
+    """Checkpoints name this function, so its name and arguments are part of their format."""
+    # Each result brings the class back to the driver, where cloudpickle writes what arrives over
+    # the original's attributes. The next run there must read the variables anew.
+    return Launcher() if home == _this_process() else Launcher(CarriedSettings(**carried), home)

@@ -1,0 +1,147 @@
+"""The guard of one algorithm, from its start to its stop."""
+
+import atexit
+import os
+import weakref
+from dataclasses import replace
+from typing import Any
+
+import ray
+
+from leakguard.bridge.mailbox import Letter, Mailbox
+from leakguard.bridge.storage import SUBFOLDER, stored_folder
+from leakguard.failsafe import Fuse
+from leakguard.guard.journal import Journal
+from leakguard.probes.gpu import gpu_visible
+from leakguard.records.folder import Folder, folder_at
+from leakguard.records.sample import READINGS_TO_TELL, Sample
+from leakguard.report.announcer import Announcer
+from leakguard.report.metrics import KEY, Metrics, known, leak_metrics
+from leakguard.report.text import say, summary
+from leakguard.report.units import counted
+from leakguard.rllib import agent, internals
+from leakguard.rllib.workers import Workers
+from leakguard.settings import Settings
+
+
+class Session:
+    def __init__(self, algorithm: Any, settings: Settings) -> None:
+        self.trial: str = algorithm.trial_id
+        self._algorithm = weakref.ref(algorithm)
+        storage = internals.trial_storage(algorithm)
+        self._mailbox = storage and Mailbox(storage.experiment_fs_path)
+        self._listener = self._mailbox and self._mailbox.listener()
+        if self._listener:
+            settings = replace(
+                settings,
+                ignore=settings.ignore + self._listener.ignore,
+                output_dir=settings.output_dir or self._listener.output_dir,
+            )
+        self._announcer = Announcer(settings.on_finding, self._may_print)
+        self._journal = Journal(
+            settings,
+            _folder(algorithm, storage, settings),
+            "algorithm",
+            self._tell,
+            self.trial if storage else None,
+        )
+        self._watcher = agent.watch(algorithm, "algorithm", settings)
+        self._workers = Workers(settings)
+        config = algorithm.config
+        self._gpu = gpu_visible() or bool(
+            config.num_gpus or config.num_gpus_per_learner or config.num_gpus_per_env_runner
+        )
+        self._iterations = 0
+        self._closed = False
+        self._fuse = Fuse("watching the algorithm's process")
+        self._workers_fuse = Fuse("watching the env runners")
+        # RLlib has no callback for an algorithm's end, and users often never call stop().
+        algorithm.cleanup = self._cleanup
+        atexit.register(self.close)
+        weakref.finalize(algorithm, self.close).atexit = False
+
+    def reach_workers(self) -> None:
+        self._workers_fuse(self._exchange, None)
+
+    def step(self, result: dict[str, Any]) -> None:
+        if KEY in result or self._closed:
+            return
+        self._iterations += 1
+        iteration = result.get("training_iteration", self._iterations)
+        # Asked first, so that the runners take their readings while this process takes its own.
+        self._workers_fuse(self._exchange, iteration)
+        own = self._fuse(self._step_own, iteration) or Sample("algorithm", 0, iteration, 0.0)
+        self._workers_fuse(self._workers.collect, self._journal)
+        result[KEY] = self._metrics(own)
+
+    def _exchange(self, iteration: int | None) -> None:
+        self._workers.collect(self._journal)
+        self._workers.ask(internals.remote_hosts(self._algorithm()), iteration)
+
+    def _step_own(self, iteration: int) -> Sample:
+        reading = self._watcher.step(iteration)
+        self._journal.record(reading)
+        return reading.sample
+
+    def _metrics(self, own: Sample) -> Metrics:
+        remote = {} if self._workers_fuse.blown else self._workers.samples
+        runners = [sample for name, sample in remote.items() if name.startswith("env_runner")]
+        if self._workers_fuse(internals.samples_locally, self._algorithm()):
+            runners.append(own)
+        metrics = {"rss_bytes": known(own.rss_bytes), "tensors": known(own.tensors)}
+        for name in ("rss_bytes", "private_bytes", "tensors"):
+            metrics[f"env_runner_{name}"] = known(max(_readings(runners, name), default=None))
+        metrics |= leak_metrics(self._journal.ledger.open())
+        if self._gpu:
+            on_gpu = _readings([own, *remote.values()], "gpu_bytes")
+            metrics["gpu_bytes"] = known(sum(on_gpu) if on_gpu else None)
+        return metrics
+
+    def _may_print(self, topic: str) -> bool:
+        """Ray forwards a trial's output to the driver, so only one trial prints each message."""
+        return not self._listener and (not self._mailbox or self._mailbox.claim(topic))
+
+    def _tell(self) -> None:
+        findings = self._journal.ledger.all()
+        if self._listener:
+            self._mailbox.send(Letter(self.trial, findings))
+        self._announcer.update(findings)
+
+    def _cleanup(self) -> None:
+        algorithm = self._algorithm()
+        self.close()
+        type(algorithm).cleanup(algorithm)  # type: ignore[union-attr]
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            atexit.unregister(self.close)
+            Fuse("the last look at the env runners")(self._finish_workers)
+            Fuse("the summary")(self._finish)
+
+    def _finish_workers(self) -> None:
+        if self._iterations and (algorithm := self._algorithm()) and ray.is_initialized():
+            self._workers.finish(internals.remote_hosts(algorithm), self._journal)
+
+    def _finish(self) -> None:
+        self._journal.conclude(self._watcher.finish())
+        self._journal.close()
+        findings = self._journal.ledger.all()
+        if self._listener and findings:
+            self._tell()
+        if self._iterations and not self._mailbox:
+            watched = counted(self._iterations, "iteration")
+            enough = self._iterations >= READINGS_TO_TELL
+            say(summary(findings, watched, enough, self._journal.where(findings)))
+
+
+def _readings(samples: list[Sample], name: str) -> list[int]:
+    return [value for sample in samples if (value := getattr(sample, name)) is not None]
+
+
+def _folder(algorithm: Any, storage: Any, settings: Settings) -> Folder:
+    if settings.output_dir:
+        return folder_at(settings.output_dir)
+    if storage:
+        return stored_folder(storage.storage_filesystem, storage.trial_fs_path)
+    return folder_at(os.path.join(algorithm.logdir, SUBFOLDER))

@@ -1,0 +1,132 @@
+"""The settings, their defaults, and how a value as typed becomes a value to use."""
+
+import difflib
+import os
+import re
+import reprlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, get_args
+
+from leakguard.records.finding import Finding
+
+Mode = Literal["fix", "observe", "off"]
+NoGrad = Literal["auto", "always", "off"]
+
+_MIN_MEMORY_LIMIT = 1 << 20
+
+
+class SettingsError(ValueError):
+    """A setting has an unknown name or a bad value."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    mode: Mode = "fix"
+    output_dir: str | None = None
+    ignore: tuple[str, ...] = ()
+    on_finding: Callable[[Finding], object] | None = None
+    no_grad: NoGrad = "auto"
+    process_memory_limit: int | None = None
+
+    def ignores(self, finding: Finding) -> bool:
+        """Whether a pattern is the finding's kind, or whole words of one of its names."""
+        names = (finding.process, finding.holder, finding.hook, finding.source)
+        for pattern in self.ignore:
+            words = ".*".join(map(re.escape, pattern.split("*")))
+            if pattern.lower() == finding.kind or any(
+                re.search(rf"(?<!\w){words}(?!\w)", name) for name in names if name
+            ):
+                return True
+        return False
+
+
+def parse(values: Mapping[Any, Any], where: str) -> dict[str, Any]:
+    """Check and convert each value. `where` tells the user which of their inputs is wrong."""
+    parsed = {}
+    for key, value in values.items():
+        if key not in _PARSERS:
+            nearest = _nearest(str(key), (*_PARSERS, "config"))
+            raise SettingsError(
+                f"leakguard: unknown setting {key!r} in {where}. Did you mean {nearest!r}?"
+            )
+        try:
+            parsed[key] = _PARSERS[key](value)
+        except ValueError as error:
+            raise SettingsError(
+                f"leakguard: bad value {reprlib.repr(value)} for {key!r} in {where}: {error}"
+            ) from None
+    return parsed
+
+
+def _nearest(word: str, options: Iterable[str]) -> str:
+    return difflib.get_close_matches(word[:100].lower(), options, n=1, cutoff=0)[0]
+
+
+def _choice(options: tuple[str, ...], value: object) -> str:
+    word = str(value).strip().lower()
+    if word not in options:
+        raise ValueError(
+            f"use one of {', '.join(options)}. Did you mean {_nearest(word, options)!r}?"
+        )
+    return word
+
+
+def _location(value: object) -> str | None:
+    if value is None:
+        return None
+    if not isinstance(value, str | os.PathLike) or not (path := os.fsdecode(value).strip()):
+        raise ValueError("use a path or a URI.")
+    if "://" in path:
+        return path.rstrip("/")
+    # Absolute, because Tune runs each trial in a working directory of its own.
+    path = os.path.abspath(os.path.expanduser(path))
+    if os.path.isfile(path):
+        raise ValueError("that is a file, not a folder.")
+    return path
+
+
+def _patterns(value: object) -> tuple[str, ...]:
+    if value is None:
+        return ()
+    items = value.split(",") if isinstance(value, str) else value
+    if not isinstance(items, list | tuple | set) or not all(isinstance(i, str) for i in items):
+        raise ValueError("use a list of holders, source lines, hooks, kinds or processes.")
+    return tuple(item.strip() for item in items if item.strip())
+
+
+def _callable(value: object) -> object:
+    if value is not None and not callable(value):
+        raise ValueError("use a function that takes a finding, passed as a keyword argument.")
+    return value
+
+
+def _size(value: object) -> int | None:
+    if value is None:
+        return None
+    match = re.fullmatch(
+        r"(\d{1,20}(?:\.\d*)?(?:e\+?\d\d?)?)\s*(?:([kmgt])(i?)(b?)|b|bytes)?",
+        str(value).strip().lower().replace("_", ""),
+    )
+    if match is None:
+        raise ValueError("use a number of bytes, or text such as '8GiB' or '1.5 GB'.")
+    number, prefix, binary, suffix = match.groups()
+    if prefix and not binary and not suffix:
+        unit = prefix.upper()
+        raise ValueError(f"that could mean {unit}B or {unit}iB; write the one you mean.")
+    scale = (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1) if prefix else 1
+    size = int(float(number) * scale)
+    if size < _MIN_MEMORY_LIMIT:
+        raise ValueError("no process fits in less than 1 MiB; give a unit, as in '8GiB'.")
+    return size
+
+
+_PARSERS: dict[str, Callable[[object], object]] = {
+    "mode": partial(_choice, get_args(Mode)),
+    "output_dir": _location,
+    "ignore": _patterns,
+    "on_finding": _callable,
+    "no_grad": partial(_choice, get_args(NoGrad)),
+    "process_memory_limit": _size,
+}

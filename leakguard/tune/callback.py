@@ -1,0 +1,107 @@
+"""The callback that Tune is given."""
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+from ray import cloudpickle
+from ray.tune import Callback
+
+from leakguard.bridge.portable import reduce_portably
+from leakguard.failsafe import Fuse
+from leakguard.records.finding import Finding
+from leakguard.settings import CarriedSettings
+from leakguard.tune import internals
+from leakguard.tune.session import Session, sessions
+
+
+class TuneLeakGuard(Callback):  # type: ignore[misc]
+    """Measures every result and the driver, and trims what Tune keeps of finished trials."""
+
+    def __init__(self, **settings: Any) -> None:
+        self._carried = CarriedSettings.capture(settings)
+        self._reset()
+
+    def _reset(self) -> None:
+        self._session: Session | None = None
+        self._findings: tuple[Finding, ...] = ()
+        self._in_list_order = False
+        self._fuse = Fuse("TuneLeakGuard")
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Those of the driver and of all trials, each with its latest verdict, worst first."""
+        return list(self._session.findings if self._session else self._findings)
+
+    def setup(self, total_num_samples: int | None = None, **info: Any) -> None:
+        self._reset()
+        self._fuse(self._start, total_num_samples)
+
+    def _start(self, total_trials: int | None) -> None:
+        settings = self._carried.resolve()
+        if settings.mode == "off":
+            return
+        controller = Fuse("trimming the history of finished trials")(internals.calling_controller)
+        if controller and any(session.guards(controller) for session in sessions):
+            return  # Listed twice, or also through RAY_TUNE_CALLBACKS.
+        self._session = Session(settings, controller, total_trials)
+        first = Fuse("going before the other callbacks")
+        if controller:
+            first(internals.see_results_first, controller, self._on_result)
+        self._in_list_order = not controller or first.blown
+
+    def _on_result(self, trial: Any, result: dict[str, Any]) -> None:
+        if self._session:
+            self._fuse(self._session.on_result, trial, result)
+
+    def on_trial_result(
+        self, iteration: int, trials: Any, trial: Any, result: Any, **info: Any
+    ) -> None:
+        if self._in_list_order:
+            self._on_result(trial, result)
+
+    def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        if self._session:
+            self._session.on_start(trial)
+
+    def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        if self._session:
+            self._fuse(self._session.on_end_of_trial, trial)
+
+    on_trial_error = on_trial_complete
+
+    def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
+        if self._session:
+            self._fuse(self._session.on_step_end)
+
+    def on_experiment_end(self, trials: Any, **info: Any) -> None:
+        if session := self._session:
+            Fuse("the summary")(session.close, len(trials))
+            self._session, self._findings = None, session.findings
+
+    def _state(self) -> dict[str, Any]:
+        """What a subclass has added."""
+        own = ("_carried", "_session", "_findings", "_in_list_order", "_fuse")
+        return {name: value for name, value in vars(self).items() if name not in own}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        carried = self._carried
+        try:
+            cloudpickle.dumps(carried.keywords)
+        except Exception:
+            # Tuner saves its callbacks before it starts, and on_finding must not prevent that.
+            carried = replace(carried, keywords=carried.keywords | {"on_finding": None})
+        return reduce_portably(revive, (type(self), vars(carried), self._state()), Callback)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TuneLeakGuard":
+        return revive(type(self), vars(self._carried), copy.deepcopy(self._state(), memo))
+
+
+def revive(
+    cls: type[TuneLeakGuard], carried: dict[str, Any], state: dict[str, Any]
+) -> TuneLeakGuard:
+    """Saved experiments name this function, so its name and arguments are part of their format."""
+    guard = cls.__new__(cls)
+    vars(guard).update(state, _carried=CarriedSettings(**carried))
+    guard._reset()
+    return guard

@@ -1,0 +1,88 @@
+"""All that leakguard knows of Tune's insides."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from itertools import islice
+from typing import Any
+
+from leakguard.fixes.trial_history import Shelf, ShelvedMetrics
+
+_HISTORIES = ("metric_analysis", "metric_n_steps")
+_AVERAGES = (0.0,) * 3
+
+
+def calling_controller() -> Any:
+    """The controller that is calling a callback. Tune gives callbacks no way to it."""
+    from ray.tune.execution.tune_controller import TuneController
+
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__") == TuneController.__module__:
+            return frame.f_locals["self"]
+        frame = frame.f_back
+    raise LookupError("no TuneController is calling")
+
+
+def see_results_first(controller: Any, on_result: Callable[[Any, dict[str, Any]], None]) -> None:
+    """Loggers listed before the guard must see its keys.
+
+    The list is not reordered, because Tune saves each callback's state by its position.
+    """
+    callbacks = controller._callbacks
+    tell_all = type(callbacks).on_trial_result
+
+    def on_trial_result(**info: Any) -> None:
+        on_result(info["trial"], info["result"])
+        tell_all(callbacks, **info)
+
+    callbacks.on_trial_result = on_trial_result
+
+
+def history_size(trial: Any) -> tuple[int, int]:
+    """Bytes, and the number of metrics. All have entries of one shape, so one stands for all."""
+    analysis, windows = trial.metric_analysis, trial.metric_n_steps
+    total = sys.getsizeof(analysis) + sys.getsizeof(windows)
+    for name in islice(analysis, 1):
+        entry = windows[name]
+        # The longest window holds the values, which the others and most statistics refer to.
+        values = max(entry.values(), key=len)
+        parts = (name, analysis[name], entry, *entry.values(), *values, *_AVERAGES)
+        total += len(analysis) * sum(map(sys.getsizeof, parts))
+    return total, len(analysis)
+
+
+def shelve(controller: Any, trial: Any, shelf: Shelf) -> None:
+    """Nothing is replaced until all is on the shelf, so a failure leaves the trial whole."""
+    from ray.tune.impl.out_of_band_serialize_dataset import out_of_band_serialize_dataset
+
+    metadata = trial.run_metadata
+    with out_of_band_serialize_dataset():
+        state = trial.get_json_state()
+    if not (
+        isinstance(state, tuple)
+        and state == (trial._state_json, metadata._cached_json)
+        and all(isinstance(vars(metadata)[name], dict) for name in _HISTORIES)
+        and isinstance(controller._trial_metadata, dict)
+        and isinstance(controller._trials_to_cache, set)
+    ):
+        raise TypeError(
+            "this version of Ray keeps its trials in a way that leakguard does not know"
+        )
+    histories = {name: shelf.put_metrics(getattr(metadata, name)) for name in _HISTORIES}
+    controller._trial_metadata[trial.trial_id] = shelf.put_state(state)
+    controller._trials_to_cache.discard(trial)
+    vars(metadata).update(histories)
+    metadata.invalidate_cache()
+    trial.invalidate_json_state()
+
+
+def unshelve(trial: Any) -> None:
+    """For a finished trial that runs again, as a scheduler of the user's could make it."""
+    for name in _HISTORIES:
+        if isinstance(history := getattr(trial, name), ShelvedMetrics):
+            history.thaw()
+
+
+def experiment_storage(controller: Any) -> Any:
+    return controller._storage

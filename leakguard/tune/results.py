@@ -1,0 +1,110 @@
+"""Measures and judges the results of one trial."""
+
+import heapq
+from collections.abc import Mapping
+from dataclasses import replace
+from operator import itemgetter
+from typing import Any
+
+from leakguard.detect import RESULT_BYTES, RESULT_KEYS, Growth, SeriesJudge
+from leakguard.guard.case import claim_of
+from leakguard.probes.size import Path, Size, measure
+from leakguard.records.finding import Finding
+from leakguard.records.sample import ResultSample
+
+_LARGEST = 3
+_REMEMBERED = 64
+
+
+class ResultWatch:
+    def __init__(self, trial_id: str) -> None:
+        self.trial_id = trial_id
+        self.process = f"trial:{trial_id}"
+        self._bytes = SeriesJudge("result_bytes", RESULT_BYTES)
+        self._keys = SeriesJudge("result_keys", RESULT_KEYS)
+        self._count = 0
+        self._earlier: list[Size] = []
+        self._found: dict[str, Finding] = {}
+
+    def step(
+        self, result: Mapping[Any, Any], history: tuple[int, int] | None, seconds: float
+    ) -> tuple[ResultSample, tuple[Finding, ...]]:
+        """`history` is the bytes and the number of metrics that Tune keeps for the trial."""
+        size = measure(result)
+        history_bytes, metrics = history or (None, 0)
+        self._count += 1
+        self._bytes.add(self._count, seconds, size.bytes)
+        # A result with other keys each time stays small, but Tune keeps every key it has seen.
+        self._keys.add(self._count, seconds, max(size.keys, metrics))
+        findings = self._findings(size, history)
+        if self._count & (self._count - 1) == 0:
+            kept = replace(size, values=_top(size.values), widths=_top(size.widths))
+            self._earlier = [*self._earlier[-1:], kept]
+        largest = tuple(("/".join(path), n) for path, n in _top(size.values, _LARGEST).items())
+        sample = ResultSample(
+            self.process, self._count, size.bytes, size.keys, history_bytes, largest, size.partial
+        )
+        return sample, findings
+
+    def _findings(self, size: Size, history: tuple[int, int] | None) -> tuple[Finding, ...]:
+        before, self._found = self._found, {}
+        keys, grown = self._keys.growth(), self._bytes.growth()
+        if keys:
+            finding = before.get(keys.signal) or self._new_keys(size)
+            each = size.bytes / max(size.keys, 1) + (
+                history[0] / max(history[1], 1) if history else 0
+            )
+            low, high = keys.per_iteration_range
+            self._found[keys.signal] = replace(
+                claim_of(finding, keys).finding,
+                bytes_per_iteration=each * keys.per_iteration,
+                bytes_per_iteration_range=(each * low, each * high),
+            )
+        if grown and (larger := before.get(grown.signal) or self._larger_value(size, keys)):
+            self._found[grown.signal] = claim_of(larger, grown).finding
+        return tuple(self._found.values())
+
+    def _new_keys(self, size: Size) -> Finding:
+        path, gain = _grew_most(self._earlier[0].widths, size.widths)
+        where = _holder(path) if gain > 0 else "result"
+        return self._finding(
+            where,
+            "a dict whose keys are ever new, and Tune keeps a history of each",
+            "report under a fixed set of keys; in a multi-agent env, reuse agent ids",
+        )
+
+    def _larger_value(self, size: Size, keys: Growth | None) -> Finding | None:
+        earlier = self._earlier[0]
+        path, gain = _grew_most(earlier.values, size.values)
+        if keys and gain < (size.bytes - earlier.bytes) / 2:
+            return None  # The new keys account for it.
+        return self._finding(
+            _holder(path),
+            "a value that is larger in each result",
+            "report only what is new, or a summary: every logger writes the whole result each time",
+        )
+
+    def _finding(self, holder: str, description: str, advice: str) -> Finding:
+        return Finding(
+            self.process,
+            "leak",
+            "result",
+            advice,
+            trial=self.trial_id,
+            iteration=self._count,
+            holder=holder,
+            description=description,
+        )
+
+
+def _top(sizes: dict[Path, int], count: int = _REMEMBERED) -> dict[Path, int]:
+    return dict(heapq.nlargest(count, sizes.items(), key=itemgetter(1)))
+
+
+def _grew_most(earlier: dict[Path, int], now: dict[Path, int]) -> tuple[Path, int]:
+    gains = ((path, size - earlier.get(path, 0)) for path, size in now.items())
+    return max(gains, key=itemgetter(1), default=((), 0))
+
+
+def _holder(path: Path) -> str:
+    return "result" + "".join(f'["{key}"]' for key in path)

@@ -1,0 +1,198 @@
+"""The guard of one Tune experiment, in the driver."""
+
+import math
+import os
+import sys
+import time
+import weakref
+from typing import Any
+
+from leakguard.bridge.mailbox import Listener, Mailbox
+from leakguard.bridge.storage import stored_folder
+from leakguard.failsafe import Fuse
+from leakguard.fixes.trial_history import Shelf
+from leakguard.guard.journal import Journal
+from leakguard.guard.pacer import Pacer
+from leakguard.guard.watcher import Watcher
+from leakguard.probes.gpu import gpu_visible
+from leakguard.probes.process import read_memory
+from leakguard.records.finding import Finding
+from leakguard.records.folder import folder_at
+from leakguard.records.format import ResultLine
+from leakguard.records.ledger import Ledger, merge
+from leakguard.records.sample import READINGS_TO_TELL, Sample
+from leakguard.report.announcer import Announcer
+from leakguard.report.metrics import KEY, join_leak_metrics, known, leak_metrics
+from leakguard.report.text import say, summary
+from leakguard.report.units import counted
+from leakguard.settings import Settings
+from leakguard.tune import internals
+from leakguard.tune.driver import TrialCost
+from leakguard.tune.results import ResultWatch
+
+_SECONDS_BETWEEN_COLLECTIONS = 1.0
+_LATE_LETTERS = 256
+
+sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
+"""Those that are running."""
+
+
+class Session:
+    def __init__(self, settings: Settings, controller: Any, total_trials: int | None) -> None:
+        """Without a controller it still measures, but fixes nothing and hears from no trial."""
+        self._settings = settings
+        self._controller = controller and weakref.ref(controller)
+        self._started = time.monotonic()
+        self._pid = os.getpid()
+        self._gpu = gpu_visible()
+        self._announcer = Announcer(settings.on_finding)
+        self._fuses = {
+            name: Fuse(part)
+            for name, part in (
+                ("driver", "watching the driver"),
+                ("results", "measuring results"),
+                ("history", "measuring metric histories"),
+                ("trim", "trimming the history of finished trials"),
+                ("mail", "passing on the findings of trials"),
+            )
+        }
+        storage = controller and Fuse("recording")(internals.experiment_storage, controller)
+        self._journal = Journal(settings, self._folder(storage), "driver", self._tell)
+        self._mailbox = storage and self._fuses["mail"](self._listen, storage)
+        self._heard = Ledger()
+        self._ended: dict[str, None] = {}
+        self._collect_at = 0.0
+
+        limited = total_trials is not None and 0 < total_trials < sys.maxsize
+        self._cost = TrialCost(total_trials if limited else None)
+        self._watcher = Watcher("driver", settings, under_ray=True, revise=self._cost.revise)
+        self._pacer = Pacer()
+        self._sample = Sample("driver", self._pid, 0, 0.0)
+        self._results = 0
+        self._trials: dict[str, ResultWatch] = {}
+
+        self._finished: list[Any] = []
+        self._trimmed = 0
+        self._shelf = self._fuses["trim"](Shelf) if controller and settings.mode == "fix" else None
+        # A restored experiment brings its finished trials along.
+        for trial in controller.get_trials() if controller else ():
+            if trial.is_finished():
+                self._trim(trial)
+        sessions.add(self)
+
+    def _folder(self, storage: Any) -> Any:
+        if self._settings.output_dir:
+            return folder_at(self._settings.output_dir)
+        return storage and stored_folder(storage.storage_filesystem, storage.experiment_fs_path)
+
+    def _listen(self, storage: Any) -> Mailbox:
+        mailbox = Mailbox(storage.experiment_fs_path)
+        mailbox.listen(Listener(self._settings.ignore, self._settings.output_dir))
+        return mailbox
+
+    def guards(self, controller: Any) -> bool:
+        return bool(self._controller) and self._controller() is controller
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        return merge((*self._journal.ledger.all(), *self._heard.all()))
+
+    def result_leaks(self, trial_id: str) -> bool:
+        return bool(self._journal.ledger.of((f"trial:{trial_id}", self._pid)))
+
+    def on_start(self, trial: Any) -> None:
+        if self._trimmed:
+            self._fuses["history"](internals.unshelve, trial)
+
+    def on_result(self, trial: Any, result: dict[str, Any]) -> None:
+        from_trial = result.get(KEY)
+        if from_trial is not None and not (isinstance(from_trial, dict) and "leaks" in from_trial):
+            return  # The key is the user's own.
+        self._results += 1
+        metrics = dict.fromkeys(("result_bytes", "result_keys", "history_bytes"), math.nan)
+        metrics |= self._fuses["results"](self._measure, trial, result) or {}
+        if self._pacer.due():
+            self._fuses["driver"](self._pacer.run, self._step_driver)
+        metrics["driver_rss_bytes"] = known(self._sample.rss_bytes)
+        ledger = self._journal.ledger
+        leaks = leak_metrics(
+            ledger.of(("driver", self._pid)) + ledger.of((f"trial:{trial.trial_id}", self._pid))
+        )
+        if self._gpu:
+            metrics["gpu_bytes"] = known(self._sample.gpu_bytes)
+        if from_trial:
+            metrics, leaks = metrics | from_trial, join_leak_metrics(leaks, from_trial)
+        result[KEY] = metrics | leaks
+
+    def _measure(self, trial: Any, result: dict[str, Any]) -> dict[str, float]:
+        if (watch := self._trials.get(trial.trial_id)) is None:
+            watch = self._trials[trial.trial_id] = ResultWatch(trial.trial_id)
+        history = self._fuses["history"](internals.history_size, trial)
+        sample, findings = watch.step(result, history, time.monotonic() - self._started)
+        self._journal.write(watch.process, ResultLine(sample))
+        self._journal.set_findings((watch.process, self._pid), findings)
+        return {
+            "result_bytes": sample.result_bytes,
+            "result_keys": sample.result_keys,
+            "history_bytes": known(sample.history_bytes),
+        }
+
+    def _step_driver(self) -> None:
+        self._sample = Sample("driver", self._pid, 0, 0.0)
+        self._cost.trimming = self._shelf is not None and not self._fuses["trim"].blown
+        reading = self._watcher.step(self._results)
+        self._sample = reading.sample
+        self._journal.record(reading)
+
+    def on_end_of_trial(self, trial: Any) -> None:
+        """Tune is not done with the trial yet, so the work waits for the end of its step."""
+        self._finished.append(trial)
+
+    def on_step_end(self) -> None:
+        while self._finished:
+            trial = self._finished.pop()
+            if watch := self._trials.pop(trial.trial_id, None):
+                self._journal.retire((watch.process, self._pid))
+            self._ended[trial.trial_id] = None
+            if trial.is_finished():
+                self._trim(trial)
+            self._fuses["driver"](self._count_trial)
+        if self._mailbox and time.monotonic() >= self._collect_at:
+            self._fuses["mail"](self._collect)
+        # A trial's last letter comes after its end, so it is folded in only much later.
+        while len(self._ended) > _LATE_LETTERS:
+            trial_id = next(iter(self._ended))
+            del self._ended[trial_id]
+            self._heard.retire(trial_id)
+
+    def _count_trial(self) -> None:
+        self._cost.add(time.monotonic() - self._started, read_memory().private_bytes)
+
+    def _trim(self, trial: Any) -> None:
+        if self._shelf is not None:
+            self._fuses["trim"](internals.shelve, self._controller(), trial, self._shelf)
+            self._trimmed += not self._fuses["trim"].blown
+
+    def _collect(self) -> None:
+        self._collect_at = time.monotonic() + _SECONDS_BETWEEN_COLLECTIONS
+        for letter in self._mailbox.collect():
+            if self._heard.update(letter.trial, letter.findings):
+                self._tell()
+
+    def _tell(self) -> None:
+        self._announcer.update(self.findings)
+
+    def close(self, trials: int) -> None:
+        sessions.discard(self)
+        self._collect_at = 0.0
+        self.on_step_end()
+        if self._mailbox:
+            self._fuses["mail"](self._mailbox.close)
+        self._journal.conclude(self._watcher.finish())
+        self._journal.close()
+        watched = f"{counted(self._results, 'result')} of {counted(trials, 'trial')}"
+        trimmed = f"Trimmed the history of {counted(self._trimmed, 'trial')}. " * bool(
+            self._trimmed
+        )
+        note = (trimmed + self._journal.where(self.findings)).strip()
+        say(summary(self.findings, watched, self._results >= READINGS_TO_TELL, note))
