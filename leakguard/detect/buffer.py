@@ -12,6 +12,9 @@ _PAYLOAD_FACTOR = 4
 _BYTES_PER_BLOCK = 128
 _BASE_OVERHEAD = 512
 _MAX_OVERHEAD = 16 * 1024
+# While a full buffer first replaces its items, its bookkeeping grows by up to this share.
+_SETTLING = 0.5
+_FULL = 0.99
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,8 @@ class BufferAccount:
         self._overhead: float = _MAX_OVERHEAD
         self._first_blocks: tuple[int, int] | None = None
         self._measured: float | None = None
+        self._iteration = 0
+        self._settling = self._settled_at = 0.0
 
     def add(
         self,
@@ -66,8 +71,10 @@ class BufferAccount:
         added = max(fill.items - self._most, 0) if self._items.samples else 0
         self._fill, self._most = fill, max(self._most, fill.items)
         self._items.add(iteration, seconds, self._most)
+        self._iteration = iteration
         if not added:
             return 0.0
+        was_full = self._most - added >= _FULL * fill.capacity
         if blocks is not None:
             self._measure_overhead(blocks)
         for history, value in zip(self._costs, memory, strict=True):
@@ -76,13 +83,15 @@ class BufferAccount:
         # Private memory lags while the allocator has free space, and live bytes miss the pages
         # of a preallocated array, so the larger is the nearer.
         self._measured = max(filter(None, map(_cost, self._costs)), default=self._measured)
+        if self._is_full() and not was_full:
+            self._begin_settling()
         return added * self._allowance()
 
     def filling(self, leaking: bool) -> Filling | None:
         """Beside a leak the measured cost is of both, so the estimate is used."""
         rates = self._item_rates()
         to_go = self._fill.capacity - self._most
-        if self._measured is None or rates is None or to_go <= 0:
+        if self._measured is None or rates is None or self._is_full():
             return None
         cost = min(self._measured, self._estimate() if leaking else self._allowance())
         return Filling(
@@ -92,12 +101,26 @@ class BufferAccount:
     def benefit_of_doubt(self) -> tuple[float, float]:
         """Bytes an iteration and a second allowed to the buffer beyond its likely cost."""
         rates = self._item_rates()
-        if rates is None or self._most >= self._fill.capacity or self._allowance() == inf:
+        if rates is None or self._is_full() or self._allowance() == inf:
             return 0.0, 0.0
         doubt = self._allowance() - self._estimate()
         return doubt * rates[0], doubt * rates[1]
 
+    def settling(self) -> float:
+        """The bytes an iteration by which a buffer that has just filled may go on growing."""
+        return self._settling if self._iteration < self._settled_at else 0.0
+
+    def _is_full(self) -> bool:
+        return self._most >= _FULL * self._fill.capacity
+
+    def _begin_settling(self) -> None:
+        rates = self._item_rates()
+        if rates and self._measured and self._first_blocks:
+            self._settling = _SETTLING * min(self._overhead, self._measured) * rates[0]
+            self._settled_at = self._iteration + self._fill.capacity / rates[0]
+
     def _forget(self, items: int) -> None:
+        self._settled_at = 0.0
         self._items, self._costs = History(), (History(), History())
         self._most, self._first_blocks = items, None
 

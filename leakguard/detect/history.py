@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 BLOCKS = 20
 LEVELS = 17
+CALM_BLOCKS = BLOCKS // 2
+"""How many blocks tell whether growth has stopped."""
 
 
 class Window(NamedTuple):
@@ -56,9 +58,6 @@ class History:
             value = (value + blocks[-4]) / 2
         return level + 1
 
-    def blocks(self, level: int) -> int:
-        return min(self.samples >> level, BLOCKS)
-
     def change(self, level: int) -> float:
         """From the level's oldest block to its newest."""
         blocks = self._levels[level]
@@ -72,7 +71,7 @@ class History:
         """The finest window that goes back to `iteration`, or as far back as any does."""
         level = 0
         while (
-            self.blocks(level) == BLOCKS
+            self.samples > BLOCKS << level
             and self._levels[level][0] > iteration
             and level + 1 < self.levels
         ):

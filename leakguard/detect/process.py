@@ -146,7 +146,11 @@ class ProcessJudge:
                 gauge.move(iteration, self._seconds, None if moot else change - allowed)
 
     def _memory_growth(self) -> Growth | None:
-        found = [growth for judge in (self._private, self._live) if (growth := judge.growth())]
+        found = [
+            growth
+            for growth in (self._private.growth(), self._live.growth())
+            if growth and growth.per_iteration > self._buffer.settling()
+        ]
         if not found:
             return None
         growth = found[0]

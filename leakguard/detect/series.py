@@ -3,18 +3,21 @@
 from dataclasses import dataclass
 from math import inf, isfinite
 
-from leakguard.detect.history import BLOCKS, History
+from leakguard.detect.history import BLOCKS, CALM_BLOCKS, LEVELS, History, Window
 from leakguard.detect.scale import Scale
 from leakguard.detect.steps import Steps
 from leakguard.detect.teeth import Teeth
-from leakguard.detect.trend import Rise, is_slowing, slope, steady_slope
+from leakguard.detect.trend import Rise, is_slowing, may_be_chance, slope, steady_slope
 
 # The first samples of a run are the least typical, and waiting lets a short sawtooth fall.
 _MIN_SAMPLES = BLOCKS + 2
-_CALM_BLOCKS = 10
+# In standard errors of the rate.
+_BEYOND_LUCK = 20.0
 # The rate is averaged over at most this many doublings of the shortest steady window.
 _REACH = 3
 _MAX_RELAPSES = 4
+# In blocks. A fit is the dearest part of a step, and a steady window changes little.
+_REFIT_EVERY = 4
 
 
 @dataclass(frozen=True)
@@ -46,8 +49,8 @@ class SeriesJudge:
 
     def _begin(self) -> None:
         self._history = History()
-        self._steps = Steps(self._scale)
         self._teeth = Teeth()
+        self._steps = Steps(self._scale, self._teeth)
         self._iteration = self._withdrawn_at = self._next_step_by = -inf
         self._origin = self._value = 0.0
         self._steady: dict[int, Rise] = {}
@@ -73,48 +76,75 @@ class SeriesJudge:
             self._withdraw()
         news = False
         for level in range(levels):
+            if level in self._steady and (self._history.samples >> level) % _REFIT_EVERY:
+                continue
             if rise := self._steady_rise(level):
                 self._steady[level], news = rise, True
             else:
                 self._steady.pop(level, None)
         stepped = self._steps.notice(self._history, change)
-        if stepped and stepped.since >= self._withdrawn_at:
+        if (
+            stepped
+            and stepped.since >= self._withdrawn_at
+            and not self._is_tail(stepped.level, stepped.rate)
+        ):
             self._hold(stepped, stepped)
             self._next_step_by = iteration + 2 * stepped.period
         elif news and iteration > self._next_step_by:
-            self._hold(*_shortest_and_best(self._steady))
+            self._hold(*self._shortest_and_best())
 
     def growth(self) -> Growth | None:
         return self._growth
 
     def _steady_rise(self, level: int) -> Rise | None:
-        history = self._history
-        least = max(self._scale.rise, 2 * self._teeth.height)
-        if (
-            history.blocks(level) < BLOCKS
-            or history.samples < _MIN_SAMPLES
-            or history.change(level) < least
-        ):
+        history, samples = self._history, BLOCKS << level
+        if history.samples < max(samples, _MIN_SAMPLES):
+            return None
+        change = history.change(level)
+        if change < self._scale.rise or not self._teeth.outgrown_by(change, samples):
             return None
         window = history.window(level)
         since, pace = window.iterations[0], window.pace
         if since < self._withdrawn_at or not (fit := steady_slope(window)):
             return None
         rise = fit.rate * (window.iterations[-1] - since)
-        if rise < least or not self._scale.matters(rise, fit.rate, pace, BLOCKS << level):
-            return None
-        if not self._held and is_slowing(history, level, fit.rate):
+        if (
+            not self._scale.matters(rise, fit.rate, pace, samples)
+            or not self._teeth.outgrown_by(rise, samples)
+            or may_be_chance(history, level, fit)
+            or self._is_tail(level, fit.rate)
+        ):
             return None
         return Rise(fit.rate, fit.error, pace, since, window.values[0], level)
+
+    def _is_tail(self, level: int, rate: float) -> bool:
+        """Slowing keeps growth from being reported, but does not end what already is."""
+        return not self._held and is_slowing(self._history, level, rate)
+
+    def _shortest_and_best(self) -> tuple[Rise, Rise]:
+        """The best rate is that of the longest window that still agrees with the present."""
+        steady = self._steady
+        # A leak that has paused before is best measured over its pauses too.
+        enough = self._held.level + self._relapses if self._held and self._relapses else 0
+        finest = min((level for level in steady if level >= enough), default=min(steady))
+        shortest = best = steady[finest]
+        for level in range(finest + 1, finest + _REACH + 1):
+            rise = steady.get(level)
+            if rise and abs(rise.rate - shortest.rate) <= 0.2 * rise.rate + 2 * shortest.error:
+                best = rise
+        return shortest, best
 
     def _hold(self, shortest: Rise, best: Rise) -> None:
         if held := self._held:
             # A window coarse enough to blur the steps says nothing against them.
             period = held.period if shortest.level > held.level else 1
+            # An irregular leak looks steady in some short window sooner or later.
+            smooth = shortest.rate > _BEYOND_LUCK * shortest.error
+            level = min(shortest.level, held.level) if smooth else held.level
             self._held = best._replace(
                 since=held.since,
                 base=held.base,
-                level=min(shortest.level, held.level) if best.period == 1 else best.level,
+                level=best.level if best.period > 1 else level,
                 period=max(best.period, period),
             )
         else:
@@ -130,19 +160,25 @@ class SeriesJudge:
         if value < (held.base + self._peak) / 2:
             return True
         # Growth that has come back before must stay away for longer.
-        for level in range(held.level + self._relapses, levels):
-            window = self._history.window(level).part(-_CALM_BLOCKS)
-            if len(window.values) < _CALM_BLOCKS or window.iterations[0] < held.since:
-                break
-            if window.values[-1] - window.values[0] > (
-                held.rate / 3 * (window.iterations[-1] - window.iterations[0])
-            ):
-                continue
-            rate, error = slope(window.iterations, window.values)
-            still_leaks = self._scale.outpaces_creep(rate - 3 * error, window.pace)
-            if rate + 2 * error < held.rate / 3 and not still_leaks:
-                return True
-        return False
+        windows = (
+            self._history.window(level).part(-CALM_BLOCKS)
+            for level in range(min(held.level + self._relapses, LEVELS - 1), levels)
+        )
+        return any(self._is_calm(window, held) for window in windows)
+
+    def _is_calm(self, window: Window, held: Rise) -> bool:
+        iterations, _, values = window
+        if len(values) < CALM_BLOCKS or iterations[0] < held.since:
+            return False
+        if values[-1] - values[0] > held.rate / 3 * (iterations[-1] - iterations[0]):
+            return False
+        whole = slope(iterations, values)
+        if whole.rate + 2 * whole.error >= held.rate / 3:
+            return False
+        # A leak that has only slowed is still a leak. The bend may be in the window's first half.
+        late = slope(iterations[CALM_BLOCKS // 2 :], values[CALM_BLOCKS // 2 :])
+        least = max(rate - 3 * error for rate, error in (whole, late))
+        return not self._scale.outpaces_creep(least, window.pace)
 
     def _withdraw(self) -> None:
         self._held = self._growth = None
@@ -151,17 +187,6 @@ class SeriesJudge:
         # Long windows go on looking steady for a while; only new evidence may reopen the case.
         self._withdrawn_at = self._iteration
         self._relapses = min(self._relapses + 1, _MAX_RELAPSES)
-
-
-def _shortest_and_best(steady: dict[int, Rise]) -> tuple[Rise, Rise]:
-    """The best rate is that of the longest window that still agrees with the present."""
-    finest = min(steady)
-    shortest = best = steady[finest]
-    for level in range(finest + 1, finest + _REACH + 1):
-        rise = steady.get(level)
-        if rise and abs(rise.rate - shortest.rate) <= 0.2 * rise.rate + shortest.error:
-            best = rise
-    return shortest, best
 
 
 def _describe(signal: str, rise: Rise, shortest: Rise) -> Growth:

@@ -2,12 +2,13 @@
 
 from typing import NamedTuple
 
-from leakguard.detect.history import History
+from leakguard.detect.history import BLOCKS, CALM_BLOCKS, LEVELS, History
 from leakguard.detect.scale import Scale
+from leakguard.detect.teeth import Teeth
 from leakguard.detect.trend import Rise, increments
 
 _MIN_STEPS = 4
-_KEPT = 8
+_KEPT = BLOCKS // 2
 _ALIKE = 0.75
 
 
@@ -29,10 +30,11 @@ class Steps:
     Falls mark cycles too, so this also finds a leak under a regular sawtooth.
     """
 
-    __slots__ = ("_falls", "_rises", "_scale")
+    __slots__ = ("_falls", "_rises", "_scale", "_teeth")
 
-    def __init__(self, scale: Scale) -> None:
+    def __init__(self, scale: Scale, teeth: Teeth) -> None:
         self._scale = scale
+        self._teeth = teeth
         self._rises: list[_Step] = []
         self._falls: list[_Step] = []
 
@@ -42,7 +44,8 @@ class Steps:
             return None
         window = history.window(0)
         moves = sorted(map(abs, increments(window.values)))
-        if abs(change) <= 4 * moves[(len(moves) - 1) // 2]:
+        # Just below the median, which is itself a step if every second move is.
+        if abs(change) <= 4 * moves[2 * (len(moves) - 1) // 5]:
             return None
         steps = self._rises if change > 0 else self._falls
         steps.append(
@@ -58,17 +61,21 @@ class Steps:
         gain = (last.after - first.after) / cycles
         rate, pace = gain * cycles / span, (last.seconds - first.seconds) / span
         samples = (last.sample - first.sample) // cycles
-        if not self._scale.matters(gain * len(run), rate, pace, samples * len(run)):
+        rise, lasted = gain * len(run), samples * len(run)
+        if lasted < BLOCKS or not self._scale.matters(rise, rate, pace, lasted):
+            return None
+        # The edge of a sawtooth may be a staircase.
+        if last.size > 0 and not self._teeth.outgrown_by(rise, lasted):
             return None
         gains = increments([step.after for step in run])
         return Rise(
             rate,
             error=rate * (max(gains) - min(gains)) / gain / cycles,
             pace=pace,
-            since=first.iteration - 1,
+            since=first.iteration,
             base=min(first.before, first.after),
-            # Where the ten blocks that tell whether growth has stopped span over two cycles.
-            level=(samples // 4).bit_length(),
+            # Where a calm must last for over two cycles to count.
+            level=min((5 * samples // (2 * CALM_BLOCKS)).bit_length(), LEVELS - 1),
             period=round(span / cycles) if abs(last.size) > gain / 2 else 1,
         )
 

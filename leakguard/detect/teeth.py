@@ -11,12 +11,16 @@ class Teeth:
     The series starts at zero.
     """
 
-    __slots__ = ("_age", "_last", "_leap", "_length", "_low", "_peak", "_samples", "height")
+    __slots__ = ("_age", "_height", "_last", "_leap", "_length", "_low", "_peak", "_samples")
 
     def __init__(self) -> None:
-        self.height = 0.0
+        self._height = 0.0
         self._last = self._low = self._peak = self._leap = 0.0
         self._length = self._age = self._samples = 0
+
+    def outgrown_by(self, rise: float, samples: int) -> bool:
+        """Whether a rise over so many samples is too high, or too long, to be one more tooth."""
+        return rise >= 2 * self._height or samples >= 8 * self._length
 
     def add(self, value: float) -> None:
         if value > self._last and self._last - self._low <= (self._peak - self._low) / 4:
@@ -28,9 +32,9 @@ class Teeth:
         self._peak = max(self._peak, value)
         self._last = value
         height = min(self._peak - value, self._peak - self._low - self._leap)
-        if height > self.height:
-            self.height, self._length, self._age = height, self._samples, 0
-        elif height > self.height / 2:
+        if height > self._height:
+            self._height, self._length, self._age = height, self._samples, 0
+        elif height > self._height / 2:
             self._age = 0
         elif self._age > _MEMORY * self._length:
-            self.height, self._age = self.height / 2, 0
+            self._height, self._age = self._height / 2, 0

@@ -12,7 +12,10 @@ from leakguard.detect.history import History, Window
 
 # One jump lands in two increments where it falls inside a block.
 _JUMPS = 2
-_MIN_CONFIDENCE = 4.5
+# In standard errors of the rate.
+_CONFIDENCE = 4.5
+_WALK_CONFIDENCE = 8.0
+# Of the window's whole rise.
 _MAX_SCATTER = 0.045
 _SLOWING = 0.8
 
@@ -70,7 +73,7 @@ def steady_slope(window: Window) -> Slope | None:
     iterations = window.iterations
     values = without_jumps(iterations, window.values)
     net = slope(iterations, values)
-    if net.rate <= _MIN_CONFIDENCE * net.error:
+    if net.rate <= _CONFIDENCE * net.error:
         return None
     rate, scatter = _line(iterations, values)
     if scatter > _MAX_SCATTER * values[-1]:
@@ -80,9 +83,21 @@ def steady_slope(window: Window) -> Slope | None:
         _line(iterations[part], values[part])[0]
         for part in (slice(third + 1), slice(third, -third), slice(-third - 1, None))
     )
-    if min(first, middle) < rate / 2 or last < _SLOWING * max(first, rate):
+    if min(first, middle) < 0.6 * rate or last < _SLOWING * max(first, rate):
         return None
     return Slope(rate, net.error)
+
+
+def may_be_chance(history: History, level: int, fit: Slope) -> bool:
+    """Whether a random walk or a ratchet could have made this level's window.
+
+    Means of blocks make those look smoother than they are, so they must show more. They are
+    known by noise that adds up from level to level, where other noise averages out.
+    """
+    if level == 0 or fit.rate > _WALK_CONFIDENCE * fit.error:
+        return False
+    coarse, fine = history.window(level), history.window(max(level - 2, 0))
+    return _roughness(coarse) > 0.8 * _roughness(fine)
 
 
 def is_slowing(history: History, level: int, rate: float) -> bool:
@@ -101,6 +116,11 @@ def is_slowing(history: History, level: int, rate: float) -> bool:
             )
     # Growth that follows a calm is new, however fast the series once rose.
     return bool(earlier) and earlier[0] > rate / 2 and rate < _SLOWING * max(earlier)
+
+
+def _roughness(window: Window) -> float:
+    iterations = window.iterations
+    return slope(iterations, window.values).error * (iterations[-1] - iterations[0])
 
 
 def _line(xs: Sequence[float], ys: Sequence[float]) -> tuple[float, float]:

@@ -1,0 +1,92 @@
+"""Made-up and recorded series, and ways to play them to a judge."""
+
+import csv
+import itertools
+import random
+from dataclasses import replace
+from pathlib import Path
+
+from leakguard.detect import ProcessJudge
+from leakguard.records.sample import Sample
+
+KIB = 1024
+MIB = 1024 * KIB
+TRACES = Path(__file__).parents[1] / "data" / "traces"
+RECORDED = Path(__file__).parent / "recorded"
+PROCESSES = [
+    (name, process)
+    for name in ("ppo", "ppo-old", "impala", "dqn")
+    for process in ("algorithm", "env_runner")
+]
+
+
+def rows(path):
+    with path.open() as file:
+        return list(csv.DictReader(file))
+
+
+def _sample(row):
+    return Sample(
+        row["process"],
+        pid=1,
+        iteration=int(row["iteration"]),
+        seconds=float(row["seconds"]),
+        private_bytes=int(row["rss_anon"]),
+        malloc_bytes=int(row["malloc_in_use"]),
+        python_blocks=int(row["python_blocks"]),
+    )
+
+
+def trace(name, process="algorithm"):
+    return [_sample(row) for row in rows(TRACES / f"{name}.csv") if row["process"] == process]
+
+
+def recorded(name):
+    return [_sample(row) for row in rows(RECORDED / f"{name}.csv")]
+
+
+def flat(count, pace=1.0):
+    return [
+        Sample(
+            "driver",
+            pid=1,
+            iteration=i,
+            seconds=i * pace,
+            private_bytes=500 * MIB,
+            malloc_bytes=250 * MIB,
+            python_blocks=2_000_000,
+            tensors=40,
+            descriptors=30,
+            threads=20,
+        )
+        for i in range(1, count + 1)
+    ]
+
+
+def plus(samples, extra, signals=("private_bytes", "malloc_bytes")):
+    """The samples with `extra(iteration)` added to some signals."""
+    amounts = (round(extra(sample.iteration)) for sample in samples)
+    return [
+        replace(sample, **{name: getattr(sample, name) + amount for name in signals})
+        for sample, amount in zip(samples, amounts, strict=True)
+    ]
+
+
+def noise(deviation, seed=0):
+    generator = random.Random(seed)
+    return lambda _: generator.gauss(0, deviation)
+
+
+def play(samples, buffer=lambda iteration: None):
+    """The growths after each sample, by iteration."""
+    judge, verdicts = ProcessJudge(), {}
+    for sample in samples:
+        judge.add(sample, buffer(sample.iteration))
+        verdicts[sample.iteration] = judge.growths()
+    return verdicts
+
+
+def changes(verdicts):
+    """The iterations at which growth is reported, withdrawn, reported again and so on."""
+    states = itertools.pairwise([(0, ()), *verdicts.items()])
+    return [i for (_, before), (i, now) in states if bool(before) != bool(now)]

@@ -1,0 +1,126 @@
+import math
+import pickle
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from leakguard.detect import (
+    DRIVER_BYTES,
+    GPU_BYTES,
+    RESULT_BYTES,
+    RESULT_KEYS,
+    SHM_FILES,
+    BufferFill,
+    ProcessJudge,
+    SeriesJudge,
+)
+from leakguard.records.sample import Sample
+from tests.detect.shapes import KIB, MIB
+
+seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
+
+
+def first_growth(scale, series, count=400):
+    judge = SeriesJudge("signal", scale)
+    for iteration in range(1, count + 1):
+        judge.add(iteration, float(iteration), series(iteration))
+        if judge.growth():
+            return iteration
+    return None
+
+
+@pytest.mark.parametrize(
+    ("scale", "series", "found"),
+    [
+        (RESULT_BYTES, lambda i: 9000 + 3200 * i, 22),
+        (RESULT_BYTES, lambda i: 9000 + 320 * i, 160),
+        (RESULT_BYTES, lambda i: 9000 + 64 * min(4 * i, 100), None),
+        (RESULT_KEYS, lambda i: 150 + 4 * i, 22),
+        (RESULT_KEYS, lambda i: 150 + 120 * (i > 10), None),
+        (DRIVER_BYTES, lambda i: 620 * KIB * i, 40),
+        (DRIVER_BYTES, lambda i: 105 * KIB * i, None),
+        (GPU_BYTES, lambda i: 2 * MIB * (i // 2), 22),
+        (GPU_BYTES, lambda i: 512 * MIB * min(i, 6), None),
+        (SHM_FILES, lambda i: i, 22),
+        (SHM_FILES, lambda i: i % 8, None),
+    ],
+)
+def test_scales(scale, series, found):
+    assert first_growth(scale, series) == found
+
+
+def test_state_stays_small_and_a_very_late_leak_is_found_in_time():
+    judge = SeriesJudge("gpu_bytes", GPU_BYTES)
+    for iteration in range(100_023):
+        judge.add(iteration, float(iteration), MIB * max(iteration - 100_000, 0))
+    assert judge.growth().per_iteration == pytest.approx(MIB)
+    assert len(pickle.dumps(judge)) < 10 * KIB
+
+
+def test_repeated_iterations_and_values_that_are_not_numbers_are_skipped():
+    judge = SeriesJudge("result_keys", RESULT_KEYS)
+    for iteration in range(30):
+        for value in (math.nan, 5 * iteration, 0):
+            judge.add(iteration, 0.0, value)
+    assert (judge.growth().per_iteration, judge.growth().per_second) == (pytest.approx(5), 0)
+
+
+@seeded
+@given(
+    rate=st.floats(MIB, 1e4 * MIB),
+    base=st.floats(0, 1e12),
+    start=st.integers(0, 10**9),
+    gaps=st.lists(st.integers(1, 3), min_size=22, max_size=90),
+)
+def test_any_urgent_line_is_measured_exactly(rate, base, start, gaps):
+    judge, steps = SeriesJudge("gpu_bytes", GPU_BYTES), 0
+    for gap in gaps:
+        steps += gap
+        judge.add(start + steps, steps / 2, base + rate * steps)
+    assert judge.growth().per_second == pytest.approx(2 * rate, rel=0.05)
+
+
+@seeded
+@given(st.lists(st.floats(0, 11 * MIB), min_size=30, max_size=200))
+def test_a_series_within_a_narrow_band_never_grows(values):
+    values.sort()
+    assert first_growth(GPU_BYTES, lambda i: values[i - 1], len(values)) is None
+
+
+@seeded
+@given(
+    st.lists(
+        st.tuples(
+            st.integers(1, 60),
+            st.integers(0, 1000),
+            st.sampled_from([0.0, 1e-6, 1.0, 600.0]),
+            st.none() | st.integers(-50 * MIB, 50 * MIB),
+            st.none()
+            | st.builds(
+                BufferFill, st.integers(0, 99), st.integers(0, 5000), st.none() | st.floats(0, 1e6)
+            ),
+            st.booleans(),
+        ),
+        max_size=12,
+    )
+)
+def test_any_history_gives_finite_and_ordered_rates(stretches):
+    judge, iteration, seconds, memory = ProcessJudge(), 0, 0.0, 0
+    for count, gap, pause, change, fill, disturbed in stretches:
+        if disturbed:
+            judge.disturb()
+        for step in range(count):
+            iteration, seconds, memory = iteration + gap, seconds + pause, memory + (change or 0)
+            reading = None if change is None else memory
+            judge.add(
+                Sample("driver", 1, iteration, seconds, None, reading, reading, memory // 99),
+                fill and BufferFill(fill.items * step, fill.capacity, fill.bytes_per_item),
+            )
+            for growth in judge.growths():
+                low, high = growth.per_iteration_range
+                assert 0 < low <= growth.per_iteration <= high < math.inf
+                low, high = growth.per_second_range
+                assert 0 <= low <= growth.per_second <= high < math.inf
+            if filling := judge.filling():
+                assert 0 <= filling.bytes_to_go <= filling.bytes_when_full
