@@ -1,5 +1,6 @@
 """From holders and totals to causes: what is merged, what is too small, and what is left."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ _SMALLEST = 48 * _KIB  # Over the whole window, which is sized to hold 3 MiB of 
 _SMALLEST_REMAINDER = 512 * _KIB
 _ALWAYS_WORTH_NAMING = 256 * _KIB  # An iteration.
 _MAX_CAUSES = 8
+_DRIVES_RAY = re.compile(r"\.(train|evaluate|sample|fit|training_step)\(")
 
 
 @dataclass(frozen=True)
@@ -130,7 +132,7 @@ def _is_real(rests: list[float], intervals: list[Interval], named: float, expect
     if not is_steady(rests, intervals) or rest < 0.25 * expected:
         return False
     if named < 0.25 * rest:
-        return rest >= _SMALLEST
+        return rest >= _SMALLEST_REMAINDER
     in_use = [interval.in_use for interval in intervals]
     unnamed = sum(size or 0 for size in in_use) - sum(interval.named for interval in intervals)
     return min(rest, unnamed) >= max(_SMALLEST_REMAINDER, 0.5 * named)
@@ -214,6 +216,9 @@ def _is_young(one: _Growing, iterations: int, first_iteration: int) -> bool:
 def _line(holder: Holder, seen: Counter[Place] | None) -> Place | None:
     """A traced line that names the holder is sure. Another thread can make any line look guilty."""
     traced = [place for place, _ in (seen or Counter()).most_common()]
+    if holder.owner == "ray":
+        # All of RLlib runs below the line that drives it, which is therefore no clue.
+        traced = [place for place in traced if not _DRIVES_RAY.search(place.text() or "")]
     certain = [place for place in traced if place in holder.mentions]
     return next(iter((*certain, *holder.likely_lines, *traced)), holder.definition)
 

@@ -38,9 +38,8 @@ CATALOGUE = (
     ),
     Known(_SMOOTHING, name="_episode_history", types=("ray.Algorithm",)),
     Known(
-        "RLlib keeps a metric for each key and agent id for ever: reuse a fixed set of keys and "
-        "agent ids, and give log_value() a window above 0, as also "
-        "config.reporting(metrics_num_episodes_for_smoothing=100)",
+        "RLlib keeps a metric for each key and each agent id for ever: have the env reuse a fixed "
+        "set of agent ids, and call log_value() with fixed keys and a window such as 100",
         types=("ray.MetricsLogger",),
     ),
     Known(

@@ -6,65 +6,84 @@ destroys the evidence. So this repeats the collector's own test, and frees nothi
 
 import gc
 import sys
-from itertools import chain, compress, islice, repeat, starmap, tee
-from operator import is_not, not_
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from itertools import chain, compress, islice, repeat
+from operator import is_, is_not
 from typing import Any
 
 from leakguard.explain import pages
 
 _NEWEST = 100_000
-_MAX_SUSPECTS = 25_000
+_MAX_SUSPECTS = 15_000
+_LONGEST = 1_000
 
 
 def newest_objects() -> list[Any]:
-    """Garbage is young: the last full collection took whatever was garbage before it."""
+    """Garbage is young: the last full collection took whatever was garbage before it.
+
+    The list contains itself, so the caller must empty it.
+    """
+    generations: list[list[Any]] = []
+
+    def newest() -> Iterator[Any]:
+        return islice(chain.from_iterable(map(reversed, generations)), _NEWEST)
+
     # Holding a tuple that another thread is still building makes that thread raise SystemError.
-    # This is one chain of C iterators, so no other thread runs until the tuples are dropped.
-    generations = map(reversed, starmap(gc.get_objects, [(0,), (1,), (2,)]))
-    newest: Any = islice(chain.from_iterable(generations), _NEWEST)
-    del generations
-    # The padding pushes the last real objects out of tee's buffer.
-    values, probes = tee(chain(newest, repeat(None, 128)))
-    del newest
-    return list(compress(values, map(is_not, map(type, probes), repeat(tuple))))
+    # These are all C iterators, so no thread runs between listing the tuples and dropping them.
+    fill = map(generations.append, map(gc.get_objects, range(3)))
+    others = compress(newest(), map(is_not, map(type, newest()), repeat(tuple)))
+    drop = map(list.clear, generations)
+    return list(chain(fill, others, drop))
 
 
 def among(candidates: list[Any], reached: pages.Marks) -> list[Any]:
     """The garbage among the candidates that no walk has reached. This empties `candidates`."""
-    unreached = (value for value in candidates if not pages.is_marked(reached, id(value)))
-    suspects = list(islice(unreached, _MAX_SUSPECTS))
+    unreached = (value for value in candidates if _is_suspect(value, reached))
+    suspects = {id(value): value for value in islice(unreached, _MAX_SUSPECTS)}
     del unreached
     candidates.clear()
-    return list(compress(suspects, map(not_, _alive(suspects))))
+    _add_tuples(suspects)
+    alive = _referred_to_from_outside(suspects)
+    while alive:
+        values = list(map(suspects.pop, alive))
+        alive = set(filter(suspects.__contains__, _referents(values)))
+    return list(suspects.values())
 
 
-def _alive(suspects: list[Any]) -> bytearray:
-    """An object lives if it has a reference from outside the group, or one that does reaches it."""
-    position = {id(value): index for index, value in enumerate(suspects)}
-    _add_tuples(suspects, position)
-    suspects.append(object())  # Its count is what being in this list adds to every count.
-    outside = list(map(sys.getrefcount, suspects))
-    ours = outside.pop()
-    suspects.pop()
-    for value in suspects:
-        for address in map(id, gc.get_referents(value)):
-            if address in position:
-                outside[position[address]] -= 1
-    alive = bytearray(references > ours for references in outside)
-    queue = list(compress(range(len(suspects)), alive))
-    while queue:
-        for address in map(id, gc.get_referents(suspects[queue.pop()])):
-            index = position.get(address)
-            if index is not None and not alive[index]:
-                alive[index] = 1
-                queue.append(index)
-    return alive
+def owned(contents: list[Any]) -> list[Any]:
+    """What garbage holds that is not alive on its own account."""
+    (alone,) = map(sys.getrefcount, [object()])
+    counts = list(map(sys.getrefcount, contents))
+    return [
+        value
+        for value, count in zip(contents, counts, strict=True)
+        if count <= alone + 1 or not gc.is_tracked(value)
+    ]
 
 
-def _add_tuples(suspects: list[Any], position: dict[int, int]) -> None:
+def _is_suspect(value: Any, reached: pages.Marks) -> bool:
+    if pages.is_marked(reached, id(value)):
+        return False
+    # Leaving one out can only hide garbage, and listing a huge one costs memory.
+    cls = type(value)
+    return not (cls is list or cls is dict or cls is deque) or len(value) <= _LONGEST
+
+
+def _referents(values: Iterable[Any]) -> Iterator[int]:
+    return map(id, chain.from_iterable(map(gc.get_referents, values)))
+
+
+def _add_tuples(suspects: dict[int, Any]) -> None:
     """A tuple that another object refers to is complete, and may be part of a cycle."""
-    for value in islice(suspects, 2 * _MAX_SUSPECTS):
-        for held in gc.get_referents(value):
-            if type(held) is tuple and id(held) not in position and gc.is_tracked(held):
-                position[id(held)] = len(suspects)
-                suspects.append(held)
+    held = gc.get_referents(*suspects.values())
+    tuples = filter(gc.is_tracked, compress(held, map(is_, map(type, held), repeat(tuple))))
+    suspects.update((id(value), value) for value in islice(tuples, _MAX_SUSPECTS))
+
+
+def _referred_to_from_outside(suspects: dict[int, Any]) -> set[int]:
+    (ours,) = map(sys.getrefcount, {0: object()}.values())
+    counts = list(map(sys.getrefcount, suspects.values()))
+    inside = Counter(filter(suspects.__contains__, _referents(suspects.values())))
+    pairs = zip(suspects, counts, strict=True)
+    return {address for address, count in pairs if count - ours > inside.get(address, 0)}

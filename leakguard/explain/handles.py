@@ -1,6 +1,5 @@
 """The things that a process holds and that are counted rather than weighed."""
 
-import gc
 import io
 import os
 import socket
@@ -8,9 +7,10 @@ import threading
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from types import FunctionType, MethodType
 from typing import Any
 
-from leakguard.explain import origin, peek
+from leakguard.explain import peek
 from leakguard.explain.readers import Ledger, Reader, reader_for
 
 _SHM = "/dev/shm"
@@ -29,9 +29,7 @@ class Handle:
         """The usual walk, in which an open member has a size of 1 and all else 0."""
         names = peek.lineage(cls)
         counter = next((self.counters[name] for name in self.counters if name in names), None)
-        is_ours = origin.of_class(cls) == origin.OURS
-        children = gc.get_referents if counter else reader_for(cls, ledger)[1]
-        return (lambda _: 0) if is_ours or counter is None else counter, children
+        return counter or (lambda _: 0), reader_for(cls, ledger)[1]
 
 
 def _listing(folder: str) -> list[str]:
@@ -73,8 +71,8 @@ def _thread_noun(number: str) -> str:
     for thread in threading.enumerate():
         if str(peek.attribute(thread, "_native_id")) == number:
             target = peek.attribute(thread, "_target")
-            function = peek.attribute(target, "__func__") or target
-            if type(function) is type(_thread_noun):
+            function = target.__func__ if type(target) is MethodType else target
+            if type(function) is FunctionType:
                 if function.__module__ == "concurrent.futures.thread":
                     return "threads of executors that were never shut down"
                 return f"threads running {function.__name__}()"

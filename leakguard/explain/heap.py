@@ -9,14 +9,14 @@ from itertools import count, islice
 from typing import Any
 
 from leakguard.explain import pages, peek
-from leakguard.explain.readers import Ledger, Reader, reader_for
+from leakguard.explain.readers import Ledger, Reader
 
 MAX_OBJECTS = 1_200_000
 NO_PARENT = -1
 FINE = 4096
 """A container with more items than this is measured from a sample of them."""
 COARSE = 64
-"""The same, for a heap that could not be walked in time."""
+"""The same, for libraries, and for a heap that could not be walked in time."""
 
 _ROOM = MAX_OBJECTS + 100_000
 
@@ -33,9 +33,7 @@ class Root:
 class Heap:
     """Objects by index, each after its parent. It keeps them alive, so it lasts for one pause."""
 
-    def __init__(
-        self, sample_above: int = FINE, reader: Callable[[type, Ledger], Reader] = reader_for
-    ) -> None:
+    def __init__(self, reader: Callable[[type, Ledger], Reader], sample_above: int) -> None:
         self.objects: list[Any] = []
         self.parents: Any = _column("i")
         self.sizes: Any = _column("d")
@@ -50,10 +48,13 @@ class Heap:
         self.cut: set[int] = set()
         """Objects that have something unmeasured below them."""
         self._first_child: Any = _column("i")
-        self._sample_above = sample_above
-        self._reader = reader
-        self._readers: dict[int, Reader] = {}
         self._next = 0
+        self.read_with(reader, sample_above)
+
+    def read_with(self, reader: Callable[[type, Ledger], Reader], sample_above: int) -> None:
+        """How the walks from now on measure objects."""
+        self._reader, self._sample_above = reader, sample_above
+        self._readers: dict[int, Reader] = {}
 
     def exclude(self, value: object) -> None:
         """Stop walks at a module or class, so that what it holds is named after it."""
@@ -160,7 +161,7 @@ class Heap:
         if base is None or base.__len__(value) <= limit:
             return None
         total = base.__len__(value)
-        stride = _stride(total, self._sample_above)
+        stride = _stride(total, limit)
         if base is list or base is tuple:
             items = list(base.__getitem__(value, slice(None, None, stride)))
             return items, total / max(1, len(items))

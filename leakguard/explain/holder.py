@@ -133,7 +133,7 @@ def _magnitude(value: Any, types: frozenset[str]) -> int | None:
         return int(sys.modules["numpy"].ndarray.nbytes.__get__(value))
     if "tensorflow.Graph" in types:
         return int(value.version)
-    if type(value) in (str, bytes, bytearray):
+    if type(value) is str or type(value) is bytes or type(value) is bytearray:
         return len(value)
     return fill_of(value, types).count
 

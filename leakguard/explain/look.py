@@ -7,12 +7,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import filterfalse
 from types import CodeType
 
-from leakguard.explain import autograd, garbage, origin, peek, roots
-from leakguard.explain.heap import FINE, MAX_OBJECTS, Heap
-from leakguard.explain.readers import Ledger, Reader, reader_for, without_code
+from leakguard.explain import autograd, frames, garbage, origin, peek, roots
+from leakguard.explain.heap import COARSE, FINE, MAX_OBJECTS, Heap
+from leakguard.explain.readers import Ledger, Reader, library_reader_for, reader_for, without_code
 from leakguard.explain.table import Table, tabulate
 
 TIME_BOX = 1.8
@@ -79,10 +78,12 @@ def take(
 ) -> Look:
     """Measure bytes, or with `counting`, whatever those readers give as an object's size."""
     start = time.monotonic()
+    # First, because `newest` would pass for the user holding a frame's copy of its locals.
+    running = [(frame, frames.local_variables(frame)) for frame in frames.running()]
     seeks_garbage = not counting and sys.getallocatedblocks() < _MAX_BLOCKS_FOR_GARBAGE
     newest = garbage.newest_objects() if seeks_garbage else []
-    heap = Heap(sample_above, counting or reader_for)
-    found = roots.discover()
+    heap = Heap(counting or reader_for, sample_above)
+    found = roots.discover(running)
     for boundary in found.boundaries:
         heap.exclude(boundary)
     for group in (roots.preferred(named()), found.user):
@@ -94,6 +95,8 @@ def take(
     span = None
     if seeks_garbage and not is_crowded:
         span = _walk_garbage(heap, newest, start + _GARBAGE_ENDS * TIME_BOX)
+    newest.clear()
+    heap.read_with(counting or library_reader_for, COARSE)
     for root in found.libraries:
         heap.add_root(root)
     heap.walk(start + _LIBRARIES_END * TIME_BOX, without_code)
@@ -116,8 +119,7 @@ def _walk_garbage(heap: Heap, newest: list[object], deadline: float) -> range:
         heap.add_stray(value)
     span = range(first, len(heap.objects))
     cut = set(heap.cut)
-    # What is tracked is either in the garbage already, or alive.
-    heap.walk(deadline, lambda contents: list(filterfalse(gc.is_tracked, contents)))
+    heap.walk(deadline, garbage.owned)
     heap.cut = cut  # Garbage is on no path, so the paths are as complete as they were.
     return span
 

@@ -99,6 +99,10 @@ class MemoryStudy:
                 self._malloc,
             )
             result = answer.answer(snapshots, intervals, holders, lines, self._rate)
+            expected = self._rate * (iteration - snapshots[0].iteration)
+            if not result.explanation.causes and 0 < expected < _GROWTH_BETWEEN_LOOKS:
+                # The window was cut too short to show that nothing grows.
+                return guess.from_one_look(seen, self._rate, iteration, self._period), []
             if result.is_sure or is_last or not self._extensions_left:
                 return result, []
         return result, self._gauges(seen, list(suspects), intervals[-1])

@@ -28,11 +28,18 @@ _HEADER = 16  # The collector's header, or the allocator's rounding.
 _PAGED = 64 * 1024  # A smaller buffer is taken to be resident.
 _TENSOR = 400  # TensorImpl, StorageImpl and their alignment, which no API reports.
 _OBJECT_ARRAY_ITEMS = 50_000
+_ABOUT_CODE = (
+    "typing",
+    "inspect",
+    "dataclasses",
+    "_frozen_importlib",
+    "_frozen_importlib_external",
+)
 _CODE = frozenset(
     map(
         id,
         (
-            *(FunctionType, BuiltinFunctionType, classmethod, staticmethod, property),
+            *(FunctionType, BuiltinFunctionType, classmethod, staticmethod, property, str),
             *(GetSetDescriptorType, MemberDescriptorType),
             *(MethodDescriptorType, WrapperDescriptorType),
         ),
@@ -80,8 +87,15 @@ def reader_for(cls: type, ledger: Ledger) -> Reader:
     return own, gc.get_referents if has_referents(cls) else None
 
 
+def library_reader_for(cls: type, ledger: Ledger) -> Reader:
+    """Most objects in libraries are functions and their signatures, so those are not opened."""
+    if id(cls) in _CODE or peek.module_name(cls) in _ABOUT_CODE:
+        return _builtin_sizeof(cls), None
+    return reader_for(cls, ledger)
+
+
 def without_code(values: list[Any]) -> list[Any]:
-    """In libraries, functions and what they hold are a quarter of all objects."""
+    """The variables in a library's module or class, without its functions and docstrings."""
     return list(compress(values, map(not_, map(_CODE.__contains__, map(id, map(type, values))))))
 
 

@@ -1,0 +1,67 @@
+"""The arithmetic, on made-up tables and readings."""
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from leakguard.explain.bytecode import Place
+from leakguard.explain.gauges import MallocFlow
+from leakguard.explain.growth import changes
+from leakguard.explain.table import Entry, Table
+from leakguard.explain.tracer import Site
+
+quick = settings(derandomize=True, max_examples=60, deadline=None)
+sizes = st.integers(0, 10**9)
+nodes = st.lists(st.tuples(st.integers(0, 50), sizes, sizes), min_size=1, max_size=20)
+
+
+def table(parents, own):
+    paths = ["root"]
+    for index in range(1, len(own)):
+        paths.append(f"{paths[parents[index]]}.n{index}")
+    totals = list(own)
+    for index in range(len(own) - 1, 0, -1):
+        totals[parents[index]] += totals[index]
+    return Table(
+        {
+            path: Entry(paths[parents[index]] if index else None, totals[index], name="n")
+            for index, path in enumerate(paths)
+        }
+    )
+
+
+@quick
+@given(nodes)
+def test_each_path_gets_exactly_its_own_growth(nodes):
+    parents = [parent % max(1, index) for index, (parent, _, _) in enumerate(nodes)]
+    _, before, after = zip(*nodes, strict=True)
+    found = changes(table(parents, before), table(parents, after))
+    assert [change.size for change in found.values()] == [new - old for _, old, new in nodes]
+
+
+@quick
+@given(st.integers(5000, 10**6), st.integers(1, 1000), st.floats(0.9, 1.1))
+def test_sampling_noise_does_not_swamp_a_small_growth(count, added, error):
+    before = Table({"log": Entry(None, 100 * count * error, count=count, sampled=True)})
+    after = Table({"log": Entry(None, 100 * (count + added), count=count + added, sampled=True)})
+    assert round(changes(before, after)["log"].size) == 100 * added
+
+
+def test_a_new_item_is_its_containers_growth():
+    before = Table({"cache": Entry(None, 100, count=1)})
+    after = Table({"cache": Entry(None, 900, count=2), "cache['b']": Entry("cache", 800)})
+    assert {path: change.size for path, change in changes(before, after).items()} == {"cache": 800}
+
+
+@quick
+@given(st.integers(100, 10**6), st.lists(st.integers(100, 10**8), max_size=4))
+def test_temporaries_are_not_blamed_for_native_growth(leaked, temporaries):
+    level = 0
+    flow = MallocFlow(lambda: level)
+    flow.read(None)
+    temporaries = [size for size in temporaries if not 0.9 < size / leaked < 1.1]
+    moves = [*temporaries, leaked, *(-size for size in temporaries)]
+    for _ in range(3):
+        for line, move in enumerate(moves):
+            level += move
+            flow.read(Site(Place("env.py", line), None))
+    assert flow.culprit().place.line == len(temporaries)
