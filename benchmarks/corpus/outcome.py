@@ -48,10 +48,13 @@ class Outcome:
     error: str | None = None
 
     @property
+    def ever(self) -> list[Finding]:
+        return [*self.snapshots, *(report.finding for report in self.reports), *self.final]
+
+    @property
     def alarms(self) -> list[Finding]:
         """One finding for each cause that was ever alarming."""
-        seen = (*self.snapshots, *(report.finding for report in self.reports), *self.final)
-        return list({finding.cause: finding for finding in seen if finding.alarming}.values())
+        return list({finding.cause: finding for finding in self.ever if finding.alarming}.values())
 
     @property
     def process_hours(self) -> float:

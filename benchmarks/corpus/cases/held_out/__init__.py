@@ -1,0 +1,1 @@
+"""Cases kept out of tuning. Do not read them while working on the detector."""

@@ -1,0 +1,1 @@
+"""Cases that the detector may be tuned on."""

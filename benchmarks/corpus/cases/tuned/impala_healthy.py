@@ -1,0 +1,16 @@
+"""Healthy IMPALA, whose runner samples while the learner's thread trains.
+
+---
+leaks: []
+ray: true
+"""
+
+from ray.rllib.algorithms.impala import IMPALAConfig
+
+from benchmarks.corpus.harness import Run
+from benchmarks.corpus.on_rllib import STEPS, finish, small
+
+
+def main(run: Run) -> None:
+    config = small(IMPALAConfig()).env_runners(num_env_runners=1, rollout_fragment_length=STEPS)
+    finish(run, config, 70)
