@@ -75,7 +75,8 @@ def train(
         config.callbacks(list(callbacks))
     elif callbacks:
         config.callbacks(make_multi_callbacks(list(callbacks)))
-    with embedded_ray(num_cpus=max(config.num_env_runners, 1)):
+    # IMPALA has a remote learner, and waits for ever if the runners leave it no slot.
+    with embedded_ray(num_cpus=config.num_env_runners + 1):
         algorithm = config.debugging(seed=run.seed).build_algo()
         try:
             for _ in range(iterations):

@@ -16,7 +16,7 @@ from benchmarks.corpus.case import Case
 from benchmarks.corpus.outcome import Outcome, collect
 
 ROOT = Path(__file__).resolve().parents[2]
-SECONDS_PER_CASE = 600
+SECONDS_PER_CASE = 300
 
 
 def environment(seed: int) -> dict[str, str]:
@@ -28,6 +28,8 @@ def environment(seed: int) -> dict[str, str]:
         "OMP_NUM_THREADS": "1",
         "OPENBLAS_NUM_THREADS": "1",
         "CUDA_VISIBLE_DEVICES": "",
+        # RLlib would spend seconds importing TensorFlow into each process of a torch run.
+        "RLLIB_TEST_NO_TF_IMPORT": "1",
         "MPLBACKEND": "Agg",
     }
 

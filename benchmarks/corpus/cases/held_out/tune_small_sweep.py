@@ -15,7 +15,7 @@ from benchmarks.corpus.harness import MIB, Run, filled
 from benchmarks.corpus.on_tune import experiment
 
 
-class Agent(tune.Trainable):
+class Bandit(tune.Trainable):
     def setup(self, config: dict) -> None:
         self.rng = np.random.default_rng(config["seed"])
         self.returns: deque[float] = deque(maxlen=100)
@@ -33,4 +33,4 @@ class Agent(tune.Trainable):
 
 def main(run: Run) -> None:
     grid = {"mib": tune.grid_search([4, 8, 16, 32, 48])}
-    experiment(run, Agent, config=grid, reuse_actors=True, stop={"training_iteration": 40})
+    experiment(run, Bandit, config=grid, reuse_actors=True, stop={"training_iteration": 40})

@@ -13,4 +13,5 @@ from benchmarks.corpus.on_rllib import STEPS, finish, small
 
 def main(run: Run) -> None:
     config = small(IMPALAConfig()).env_runners(num_env_runners=1, rollout_fragment_length=STEPS)
-    finish(run, config, 70)
+    # With no timeout, the algorithm spins while it waits for samples.
+    finish(run, config.training(timeout_s_sampler_manager=1.0), 70)

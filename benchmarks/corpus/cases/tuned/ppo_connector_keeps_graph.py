@@ -1,4 +1,4 @@
-"""A connector sums an encoder's output with gradients on: about 1 MiB an iteration.
+"""A connector sums an encoder's output with gradients on; the graph gains 1 MiB an iteration.
 
 ---
 leaks: [{kind: autograd-graph, holders: [total_novelty], marker: leak}]

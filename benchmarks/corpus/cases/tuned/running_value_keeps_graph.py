@@ -1,4 +1,4 @@
-"""A running mean is a tensor with a graph, so one tensor holds 1 MiB more each iteration.
+"""A running mean is a tensor with a graph, and the graph gains 1 MiB an iteration.
 
 ---
 leaks: [{kind: autograd-graph, holders: [stats.mean_value], marker: leak}]

@@ -14,7 +14,7 @@ from benchmarks.corpus.harness import Run
 from benchmarks.corpus.on_tune import experiment
 
 
-class Agent(tune.Trainable):
+class Bandit(tune.Trainable):
     def setup(self, config: dict) -> None:
         self.rng = np.random.default_rng(config["seed"])
         self.episode_returns: list[float] = []
@@ -26,4 +26,4 @@ class Agent(tune.Trainable):
 
 
 def main(run: Run) -> None:
-    experiment(run, Agent, stop={"training_iteration": 90})
+    experiment(run, Bandit, stop={"training_iteration": 90})

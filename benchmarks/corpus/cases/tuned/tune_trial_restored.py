@@ -15,7 +15,7 @@ from benchmarks.corpus.harness import MIB, Run, filled
 from benchmarks.corpus.on_tune import experiment
 
 
-class Agent(tune.Trainable):
+class Bandit(tune.Trainable):
     def setup(self, config: dict) -> None:
         self.rng = np.random.default_rng(config["seed"])
         self.weights = filled(30 * MIB)
@@ -38,4 +38,4 @@ class Agent(tune.Trainable):
 def main(run: Run) -> None:
     checkpoints = tune.CheckpointConfig(num_to_keep=1, checkpoint_frequency=50)
     stop = {"training_iteration": 130}
-    experiment(run, Agent, checkpoint_config=checkpoints, max_failures=1, stop=stop)
+    experiment(run, Bandit, checkpoint_config=checkpoints, max_failures=1, stop=stop)
