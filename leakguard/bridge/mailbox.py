@@ -31,6 +31,7 @@ class Listener(msgspec.Struct, frozen=True):
 
 class Letter(msgspec.Struct, frozen=True):
     trial: str
+    """The name of its folder."""
     findings: tuple[Finding, ...]
 
 

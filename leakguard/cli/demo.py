@@ -12,8 +12,8 @@ from pathlib import Path
 from leakguard.report.text import say
 
 _NEEDS = ("ray", "torch", "gymnasium", "tensorboardX", "wandb")
-# RLlib imports TensorFlow wherever it is installed, which is slow, loud and not needed here.
-_QUIET = {"RLLIB_TEST_NO_TF_IMPORT": "1", "WANDB_SILENT": "true", "PYTHONWARNINGS": "ignore"}
+# RLlib imports TensorFlow wherever it is installed, which is slow and not needed here.
+_QUICK = {"RLLIB_TEST_NO_TF_IMPORT": "1"}
 
 
 def demo(output_dir: str) -> int:
@@ -31,8 +31,12 @@ def demo(output_dir: str) -> int:
     except OSError as error:
         say(f"leakguard: cannot write the demo to {folder}: {error}")
         return 2
-    print(f"Running {program}: PPO with a leaky callback and a leaky env.\n", flush=True)
-    if status := subprocess.call([sys.executable, program], env=os.environ | _QUIET):
+    print(
+        f"Running {program}: PPO with a leaky callback and a leaky env (about a minute).\n",
+        flush=True,
+    )
+    if status := _run(program, folder / "train.log"):
+        say(f"leakguard: the demo failed. Its whole output is in {folder / 'train.log'}")
         return status
     shown = shlex.quote(str(folder))
     print("\nThe findings and the curves are saved:")
@@ -40,3 +44,25 @@ def demo(output_dir: str) -> int:
     print(f"  tensorboard --logdir {shown}")
     print(f"  wandb sync {shown}/wandb/offline-run-*")
     return 0
+
+
+def _run(program: Path, log: Path) -> int:
+    """Shows what leakguard says, and leaves Ray's own output to the log."""
+    with (
+        log.open("w", buffering=1) as file,
+        subprocess.Popen(
+            [sys.executable, program],
+            env=os.environ | _QUICK,
+            stdout=file,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+        ) as process,
+    ):
+        ours = False
+        for line in process.stderr or ():
+            file.write(line)
+            ours = line.startswith("leakguard:") or (ours and line.startswith("  "))
+            if ours:
+                print(line, end="", flush=True)
+    return process.returncode

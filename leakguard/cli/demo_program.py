@@ -54,7 +54,7 @@ if __name__ == "__main__":
         .debugging(seed=0)
         .callbacks([RLlibLeakGuard, Novelty])
     )
-    with embedded_ray(log_to_driver=False, logging_level="ERROR"):
+    with embedded_ray():
         tune.run(
             "PPO",
             config=config,
@@ -62,5 +62,4 @@ if __name__ == "__main__":
             stop={"training_iteration": 40},
             storage_path=str(here),
             name="ppo",
-            verbose=0,
         )

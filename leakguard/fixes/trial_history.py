@@ -11,7 +11,7 @@ import tempfile
 import weakref
 import zlib
 from array import array
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, KeysView, Mapping, MutableMapping
 from itertools import accumulate
 from typing import Any
 
@@ -65,7 +65,7 @@ class _DictMethods(MutableMapping[Any, Any]):
     __slots__ = ()
 
 
-class ShelvedMetrics(_DictMethods, dict[Any, Any]):  # type: ignore[misc]
+class ShelvedMetrics(_DictMethods, dict[Any, Any]):
     """Reads, compares, copies and pickles as the dict it replaces, and becomes it if written to.
 
     It is a real dict because json and pandas take no other mapping.
@@ -100,8 +100,8 @@ class ShelvedMetrics(_DictMethods, dict[Any, Any]):  # type: ignore[misc]
         self.thaw()
         dict.__delitem__(self, name)
 
-    def _names(self) -> Any:
-        return dict.keys(self) if self._layout is None else self._layout
+    def _names(self) -> KeysView[Any]:
+        return dict.keys(self) if self._layout is None else self._layout.keys()
 
     def __contains__(self, name: object) -> bool:
         return name in self._names()
@@ -110,7 +110,7 @@ class ShelvedMetrics(_DictMethods, dict[Any, Any]):  # type: ignore[misc]
         return iter(self._names())
 
     def __reversed__(self) -> Iterator[Any]:
-        return reversed(self._names())
+        return iter(list(self)[::-1])
 
     def __len__(self) -> int:
         return len(self._names())
@@ -118,7 +118,7 @@ class ShelvedMetrics(_DictMethods, dict[Any, Any]):  # type: ignore[misc]
     def __ne__(self, other: object) -> bool:
         return not self == other
 
-    def __ior__(self, other: Any) -> "ShelvedMetrics":  # type: ignore[override,misc]
+    def __ior__(self, other: Any) -> "ShelvedMetrics":  # type: ignore[misc]
         self.update(other)
         return self
 

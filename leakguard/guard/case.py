@@ -40,6 +40,7 @@ class Case:
         self._looks = looks
         self._inquiry: Inquiry | None = None
         self._explanation: Explanation | None = None
+        self._ceilings: dict[str, int] = {}
         self._looked_at = 0
         self._rate_then: float | None = None
         self._answers = self._empty_looks = 0
@@ -68,7 +69,7 @@ class Case:
         if self._inquiry is None:
             if not self._look_is_due(sample, growth):
                 return
-            self._rate_then = growth and growth.per_iteration
+            self._rate_then = growth.per_iteration if growth else None
             rate = self._rate_then if self._signal == MEMORY else None
             # A look that saw nothing may have fallen between two rises.
             period = (growth.period if growth else 1) * 4**self._empty_looks
@@ -81,9 +82,20 @@ class Case:
         self._answers += 1
         self._looked_at = sample.iteration
         if explanation and explanation.causes:
-            self._explanation, self._empty_looks = explanation, 0
+            causes = tuple(map(self._doubt_ceiling, explanation.causes))
+            self._explanation, self._empty_looks = replace(explanation, causes=causes), 0
         else:
             self._empty_looks = min(self._empty_looks + 1, _EMPTY_LOOKS_TO_REPORT)
+
+    def _doubt_ceiling(self, cause: Cause) -> Cause:
+        """A holder that has outgrown the ceiling seen at an earlier look has none."""
+        if cause.bytes_when_full is None or cause.holder is None:
+            return cause
+        ceiling = self._ceilings.setdefault(cause.holder, cause.bytes_when_full)
+        if (cause.bytes_now or 0) <= 1.5 * ceiling:
+            return cause
+        advice = "it has outgrown what looked like its limit: drop what you no longer need from it"
+        return replace(cause, bytes_when_full=None, advice=advice)
 
     def _look_is_due(self, sample: Sample, growth: Growth | None) -> bool:
         if growth is None:

@@ -64,6 +64,14 @@ class GraphWatch:
                 nearest = min(graphs, key=lambda cause: _lines_below(finding, cause))
                 self._names[finding.hook] = nearest
 
+    def speaks_for(self, finding: Finding) -> bool:
+        """Whether a look's finding is of graphs in a hook, of which the fix knows more."""
+        if finding.kind != "autograd-graph" or self._fix is None:
+            return False
+        if any(finding.holder == cause.holder for cause in self._names.values()):
+            return True
+        return self.suspects or any(pile.verdict != "fixed" for pile in self._fix.findings(""))
+
     def findings(self, process: str) -> list[Finding]:
         return [self._named(each) for each in self._fix.findings(process)] if self._fix else []
 

@@ -35,7 +35,7 @@ class Journal:
         self._on_change = on_change
         self._telling_fuse = Fuse("telling you of findings")
         self._writer = folder and Fuse("recording")(Writer, folder, role, trial)
-        self._lines: dict[str, int] = {}
+        self._lines: dict[str, tuple[int, float]] = {}
         self._unwritten: set[Source] = set()
         self._started = self._written_at = time.monotonic()
 
@@ -45,10 +45,12 @@ class Journal:
         self.set_findings((sample.process, sample.pid), reading.findings)
 
     def write(self, process: str, line: format.SampleLine | format.ResultLine) -> None:
-        count = self._lines[process] = self._lines.get(process, -1) + 1
-        # The stride grows with the count, so a file grows with the logarithm of a run's length.
-        if self._writer and count % (1 + count // LINES_IN_FULL) == 0:
+        count, due = self._lines.get(process, (0, 0.0))
+        if self._writer and count >= due:
             self._writer.write(line)
+            # The stride grows with the count, so records grow with the logarithm of a run's length.
+            due += max(1.0, count / LINES_IN_FULL)
+        self._lines[process] = count + 1, due
 
     def set_findings(self, source: Source, findings: tuple[Finding, ...]) -> None:
         before = self.ledger.of(source)

@@ -89,7 +89,7 @@ class Watcher:
         return reading
 
     def _examine(self, sample: Sample) -> None:
-        fill = self._buffer and self._buffer_fuse(self._buffer.read)
+        fill = self._buffer_fuse(self._buffer.read) if self._buffer else None
         self._has_buffer = fill is not None
         self._judge.add(sample, fill)
         growths: dict[str, Growth | None] = {MEMORY: None} if self._graphs.suspects else {}
@@ -146,11 +146,8 @@ class Watcher:
                 claims += case.claims(sample, growth, has_buffer)
         if MEMORY in self._cases:
             self._graphs.name(self._process, self._cases[MEMORY].causes)
-        piles = self._graphs.findings(self._process)
-        if self._graphs.suspects or any(pile.verdict != "fixed" for pile in piles):
-            # These are the same graphs, and the fix knows more of them.
-            claims = [claim for claim in claims if claim.finding.kind != "autograd-graph"]
-        claims += map(self._pile_claim, piles)
+        claims = [claim for claim in claims if not self._graphs.speaks_for(claim.finding)]
+        claims += map(self._pile_claim, self._graphs.findings(self._process))
         if self._buffer and (filling := self._judge.filling()):
             claims.append(self._buffer_claim(self._buffer, filling))
         return claims

@@ -19,15 +19,15 @@ def family(root: type) -> list[type]:
     """A class and all its subclasses."""
     classes = [root]
     for cls in classes:
-        classes += [sub for sub in type.__subclasses__(cls) if sub not in classes]
+        subclasses: list[type] = type.__subclasses__(cls)
+        classes += [each for each in subclasses if each not in classes]
     return classes
 
 
 def instances(classes: list[type]) -> list[Any]:
     """Each instance refers to its class, so the collector finds them without a Python loop."""
-    wanted = set(classes)
-    # The search slows with each class it looks for. Few have instances, but all have to be tried.
-    return [found for found in gc.get_referrers(*classes) if type(found) in wanted]
+    wanted = set(map(id, classes))
+    return [found for found in gc.get_referrers(*classes) if id(type(found)) in wanted]
 
 
 class TensorCounter:

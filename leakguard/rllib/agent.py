@@ -54,4 +54,4 @@ def finish(host: Any) -> Reading | None:
     """Runs in the actor."""
     global _watcher
     watcher, _watcher = _watcher, None
-    return watcher and watcher.finish()
+    return watcher.finish() if watcher else None

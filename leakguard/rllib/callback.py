@@ -27,7 +27,7 @@ class RLlibLeakGuard(RLlibCallback):  # type: ignore[misc]
             "_leakguard": cls._leakguard.with_settings(settings),
             "__module__": cls.__module__,
         }
-        return type(cls)(cls.__name__, (cls,), members)  # type: ignore[no-any-return]
+        return type(cls.__name__, (cls,), members)
 
     def on_algorithm_init(self, *, algorithm: Any, **kwargs: Any) -> None:
         if self._leakguard:

@@ -3,6 +3,7 @@
 A host is what RLlib runs in a process: an algorithm, an env runner, a Learner or an aggregator.
 """
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,6 +35,18 @@ def trial_storage(algorithm: Any) -> Any:
     return algorithm._storage
 
 
+def trial_folder(algorithm: Any) -> str | None:
+    """What tells trials apart. RLlib drops the trial's id on its way in."""
+    storage = trial_storage(algorithm)
+    return storage.trial_dir_name if storage else None
+
+
+def trial_name(folder: str) -> str:
+    """The id in one of Tune's own folder names, or else the name that the user gave."""
+    match = re.search(r"_([0-9a-f]{5}_\d{5,}|[0-9a-f]{8})_\d+_", folder)
+    return match[1] if match else folder
+
+
 def remote_hosts(algorithm: Any) -> Iterator[tuple[str, Any]]:
     """The name and handle of each actor that is in service."""
     managers = {
@@ -43,8 +56,9 @@ def remote_hosts(algorithm: Any) -> Iterator[tuple[str, Any]]:
         "aggregator:": getattr(algorithm, "_aggregator_actor_manager", None),
     }
     for prefix, manager in managers.items():
-        for index in manager.healthy_actor_ids() if manager else ():
-            yield f"{prefix}{index}", manager.actors()[index]
+        if manager is not None:
+            for index in manager.healthy_actor_ids():
+                yield f"{prefix}{index}", manager.actors()[index]
 
 
 def samples_locally(algorithm: Any) -> bool:

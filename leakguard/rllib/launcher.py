@@ -42,8 +42,7 @@ class Launcher:
 
     def _session(self, algorithm: Any) -> Session | None:
         session = _sessions.get(algorithm)
-        if session and session.trial != algorithm.trial_id:
-            # Tune has reused the actor for another trial.
+        if session and session.is_of_earlier_trial():
             session.close()
         elif algorithm in _sessions:
             return session

@@ -26,7 +26,7 @@ from leakguard.settings import Settings
 
 class Session:
     def __init__(self, algorithm: Any, settings: Settings) -> None:
-        self.trial: str = algorithm.trial_id
+        self._trial = internals.trial_folder(algorithm) or ""
         self._algorithm = weakref.ref(algorithm)
         storage = internals.trial_storage(algorithm)
         self._mailbox = storage and Mailbox(storage.experiment_fs_path)
@@ -43,7 +43,7 @@ class Session:
             _folder(algorithm, storage, settings),
             "algorithm",
             self._tell,
-            self.trial if storage else None,
+            internals.trial_name(self._trial) or None,
         )
         self._watcher = agent.watch(algorithm, "algorithm", settings)
         self._workers = Workers(settings)
@@ -59,6 +59,10 @@ class Session:
         algorithm.cleanup = self._cleanup
         atexit.register(self.close)
         weakref.finalize(algorithm, self.close).atexit = False
+
+    def is_of_earlier_trial(self) -> bool:
+        """Tune has reused the actor."""
+        return (self._fuse(internals.trial_folder, self._algorithm()) or self._trial) != self._trial
 
     def reach_workers(self) -> None:
         self._workers_fuse(self._exchange, None)
@@ -104,7 +108,7 @@ class Session:
     def _tell(self) -> None:
         findings = self._journal.ledger.all()
         if self._listener:
-            self._mailbox.send(Letter(self.trial, findings))
+            self._mailbox.send(Letter(self._trial, findings))
         self._announcer.update(findings)
 
     def _cleanup(self) -> None:

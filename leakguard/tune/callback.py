@@ -101,7 +101,9 @@ def revive(
     cls: type[TuneLeakGuard], carried: dict[str, Any], state: dict[str, Any]
 ) -> TuneLeakGuard:
     """Saved experiments name this function, so its name and arguments are part of their format."""
-    guard = cls.__new__(cls)
-    vars(guard).update(state, _carried=CarriedSettings(**carried))
+    guard: TuneLeakGuard = object.__new__(cls)
+    for name, value in state.items():
+        setattr(guard, name, value)
+    guard._carried = CarriedSettings(**carried)
     guard._reset()
     return guard

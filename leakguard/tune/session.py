@@ -153,17 +153,17 @@ class Session:
             trial = self._finished.pop()
             if watch := self._trials.pop(trial.trial_id, None):
                 self._journal.retire((watch.process, self._pid))
-            self._ended[trial.trial_id] = None
+            self._ended[trial.storage.trial_dir_name] = None
             if trial.is_finished():
                 self._trim(trial)
             self._fuses["driver"](self._count_trial)
         if self._mailbox and time.monotonic() >= self._collect_at:
-            self._fuses["mail"](self._collect)
+            self._fuses["mail"](self._collect, self._mailbox)
         # A trial's last letter comes after its end, so it is folded in only much later.
         while len(self._ended) > _LATE_LETTERS:
-            trial_id = next(iter(self._ended))
-            del self._ended[trial_id]
-            self._heard.retire(trial_id)
+            oldest = next(iter(self._ended))
+            del self._ended[oldest]
+            self._heard.retire(oldest)
 
     def _count_trial(self) -> None:
         self._cost.add(time.monotonic() - self._started, read_memory().private_bytes)
@@ -173,9 +173,9 @@ class Session:
             self._fuses["trim"](internals.shelve, self._controller(), trial, self._shelf)
             self._trimmed += not self._fuses["trim"].blown
 
-    def _collect(self) -> None:
+    def _collect(self, mailbox: Mailbox) -> None:
         self._collect_at = time.monotonic() + _SECONDS_BETWEEN_COLLECTIONS
-        for letter in self._mailbox.collect():
+        for letter in mailbox.collect():
             if self._heard.update(letter.trial, letter.findings):
                 self._tell()
 

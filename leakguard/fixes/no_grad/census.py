@@ -7,7 +7,7 @@ collection, so a look at those few hundred just before each collection sees them
 
 import gc
 import weakref
-from itertools import chain, compress, tee
+from itertools import chain, compress
 from typing import Any
 
 from leakguard.failsafe import Fuse
@@ -33,7 +33,7 @@ class Census:
     def search_heap(self) -> None:
         """Also finds what is older than the census, and old tensors given a graph in place."""
         self._wanted = self._classes()
-        self._note(instances(list(self._wanted)))
+        self._note(instances(list(self._wanted.values())))
 
     def take_tensors(self) -> list[Any]:
         """The tensors followed so far, which are followed no longer unless they are kept."""
@@ -51,17 +51,20 @@ class Census:
         self._optimizers = {id(each): weakref.ref(each) for each in optimizers}
         return optimizers
 
-    def _classes(self) -> frozenset[type]:
-        return frozenset((self._torch.Tensor, *family(self._torch.optim.Optimizer)))
+    def _classes(self) -> dict[int, type]:
+        return {id(cls): cls for cls in (self._torch.Tensor, *family(self._torch.optim.Optimizer))}
 
     def _before_collection(self, phase: str, info: dict[str, int]) -> None:
         if phase == "start":
             self._fuse(self._note_young)
 
     def _note_young(self) -> None:
-        # One call into C, so that no other thread runs while this holds its half-built tuples.
-        objects, twins = tee(chain.from_iterable(map(gc.get_objects, (0,))))
-        self._note(list(compress(objects, map(self._wanted.__contains__, map(type, twins)))))
+        # Fetched, filtered and let go in one call into C. If another thread ran meanwhile, it
+        # could not finish a tuple that it was building, and would get a SystemError.
+        young: list[Any] = []
+        fetch = map(young.extend, map(gc.get_objects, (0,)))
+        wanted = compress(young, map(self._wanted.__contains__, map(id, map(type, young))))
+        self._note(list(chain(fetch, wanted, iter(young.clear, None)))[1:])
 
     def _note(self, objects: list[Any]) -> None:
         tensor = self._torch.Tensor

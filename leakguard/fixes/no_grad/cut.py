@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 
 from leakguard.fixes.no_grad.graphs import Graph, mark, merge
+from leakguard.fixes.no_grad.hooks import Hooks
 
 
 def _refuse(hook: str, *gradients: object) -> NoReturn:
@@ -31,7 +32,7 @@ class CutByLeakguard(torch.autograd.Function):  # type: ignore[misc]
         _refuse(ctx.hook)
 
 
-def cut(graphs: dict[Graph, list[Any]]) -> None:
+def cut(graphs: dict[Graph, list[Any]], hooks: Hooks) -> None:
     """The tensors keep their identity, values and `requires_grad`."""
     graph = reduce(merge, graphs)
     leaves = [weakref.ref(node.variable) for node in graph.leaves]
@@ -67,7 +68,7 @@ def cut(graphs: dict[Graph, list[Any]]) -> None:
     graph.inputs = [[weakref.ref(tensor)] for tensor in inputs]
     graph.inputs.append([weakref.ref(tensor) for tensor in detached])
     graph.bare = True
-    mark(detached[0].grad_fn, graph)
+    mark(detached[0].grad_fn, graph, hooks)
 
 
 def _detach(tensor: Any) -> bool:
@@ -78,7 +79,7 @@ def _detach(tensor: Any) -> bool:
     # torch refuses that while anything in C++ holds the view, which then stays as it is.
     with suppress(RuntimeError):
         plain = tensor.data
-        vars(plain).update(vars(tensor))
+        plain.__dict__ = tensor.__dict__
         torch.utils.swap_tensors(tensor, plain)
         return True
     return False

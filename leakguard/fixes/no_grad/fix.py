@@ -111,7 +111,7 @@ class GraphFix:
 
         before = _bytes_in_use()
         if doomed:
-            cut(doomed)
+            cut(doomed, self._hooks)
         after = _bytes_in_use()
         pile.measure(before - after, Point(self._iteration, after))
         return [tensor for tensors in doomed.values() for tensor in tensors if tensor._version]

@@ -10,7 +10,6 @@ from typing import Any
 
 from leakguard.fixes.no_grad.hooks import Hook, Hooks
 
-_KEY = "leakguard"
 _MAX_INPUTS = 64
 
 
@@ -33,12 +32,12 @@ class Graph:
     merged_into: "Graph | None" = None
 
 
-def graph_of(node: Any) -> Graph | None:
-    return _follow(node.metadata.get(_KEY))
+def graph_of(node: Any, hooks: Hooks) -> Graph | None:
+    return _follow(node.metadata.get(hooks.name))
 
 
-def mark(node: Any, graph: Graph) -> None:
-    node.metadata[_KEY] = graph
+def mark(node: Any, graph: Graph, hooks: Hooks) -> None:
+    node.metadata[hooks.name] = graph
 
 
 def survey(tensors: list[Any], hooks: Hooks, now: int) -> tuple[dict[Graph, list[Any]], list[Any]]:
@@ -51,10 +50,10 @@ def survey(tensors: list[Any], hooks: Hooks, now: int) -> tuple[dict[Graph, list
     outside: dict[Any, Any] = {}
     made = []
     for node, tensor in roots:
-        graph = graph_of(node)
+        graph = graph_of(node, hooks)
         if graph is None and (hook := hooks.maker(node._sequence_nr())):
             graph = _walk(node, Graph(hook, now, now), hooks, seen, outside)
-            mark(node, graph)
+            mark(node, graph, hooks)
         if graph is None:
             outside[node] = tensor
         else:
@@ -87,7 +86,7 @@ def _walk(
         known = _follow(seen.get(node))
         # Asking a node for its metadata allocates, so the new ones are not asked.
         if known is None and hooks.maker(node._sequence_nr()) is None:
-            known = graph_of(node)
+            known = graph_of(node, hooks)
         if known is not None:
             graph = merge(known, graph)
             continue

@@ -1,6 +1,7 @@
 """Wraps the user's hooks, to note which autograd nodes each one makes or to turn gradients off."""
 
 import inspect
+import itertools
 import operator
 import os
 import threading
@@ -14,6 +15,7 @@ from typing import Any
 
 _MAX_SPANS = 100_000
 _MISSING = object()
+_numbers = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Hooks:
     """The wrapped hooks of one process, or of one algorithm in it."""
 
     def __init__(self, torch: Any, no_grad: bool) -> None:
+        self.name = f"leakguard-{next(_numbers)}"
+        """Two algorithms in one process must not take each other's graphs for their own."""
         self._no_grad = torch.no_grad if no_grad else None
         # Each thread numbers its autograd nodes as it makes them.
         self._next_node = torch.autograd._get_sequence_nr

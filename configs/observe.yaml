@@ -1,0 +1,2 @@
+# Measure and report, and change nothing: no graph is cut and no trial's history is moved.
+mode: observe

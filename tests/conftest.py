@@ -1,0 +1,42 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+# RLlib imports TensorFlow wherever it is installed, which costs each process seconds.
+os.environ["RLLIB_TEST_NO_TF_IMPORT"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def _no_settings_from_outside(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("LEAKGUARD_")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="session")
+def local_only():
+    """For tests whose subprocesses start Ray or wandb."""
+    from leakguard.bridge import embedded
+
+    with embedded.local_only():
+        yield
+
+
+@pytest.fixture(scope="session")
+def cluster(local_only):
+    from leakguard.bridge.embedded import embedded_ray
+
+    with embedded_ray(num_cpus=6):
+        yield
+
+
+@pytest.fixture
+def without_leakguard(tmp_path):
+    """Variables under which leakguard cannot be imported, in a process or its Ray workers."""
+    package = tmp_path / "hidden" / "leakguard"
+    package.mkdir(parents=True)
+    (package / "__init__.py").write_text("raise ModuleNotFoundError('No module named leakguard')")
+    return {"PYTHONPATH": str(package.parent)}

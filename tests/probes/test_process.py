@@ -1,0 +1,80 @@
+import gc
+import mmap
+import threading
+
+import pytest
+import torch
+
+from leakguard.probes import process
+from leakguard.probes.process import ProcessProbe
+from tests.support import MIB, python
+
+
+@pytest.fixture
+def probe():
+    gc.collect()
+    return ProcessProbe("test")
+
+
+def test_shared_pages_are_in_rss_and_not_in_private_memory(probe):
+    before = probe.sample(1)
+    with mmap.mmap(-1, 64 * MIB) as shared:
+        for at in range(0, len(shared), mmap.PAGESIZE):
+            shared[at] = 1
+        own = b"x" * (64 * MIB)
+        after = probe.sample(2)
+    assert (
+        after.rss_bytes - before.rss_bytes > after.private_bytes - before.private_bytes + 60 * MIB
+    )
+    assert after.malloc_bytes - before.malloc_bytes == pytest.approx(len(own), abs=2 * MIB)
+
+
+def test_tensors_are_counted_exactly(probe):
+    before = probe.sample(1).tensors
+    assert before == sum(issubclass(type(found), torch.Tensor) for found in gc.get_objects())
+
+    class Mine(torch.Tensor):
+        pass
+
+    kept = [torch.zeros(1) for _ in range(70)] + [torch.nn.Parameter(torch.zeros(1))]
+    assert probe.sample(2).tensors == before + 71
+    kept.append(Mine())
+    assert probe.sample(3).tensors == before + 72
+    kept.clear()
+    assert probe.sample(4).tensors == before
+
+
+def test_descriptors_and_threads(probe):
+    before, done = probe.sample(1), threading.Event()
+    thread = threading.Thread(target=done.wait)
+    thread.start()
+    with open(__file__):
+        after = probe.sample(2)
+    done.set()
+    assert (after.descriptors - before.descriptors, after.threads - before.threads) == (1, 1)
+
+
+def test_a_failing_reading_is_unknown_and_logged_once(probe, monkeypatch, caplog):
+    monkeypatch.setattr(process, "malloc_bytes", lambda: 1 / 0)
+    first, second = probe.sample(1), probe.sample(2)
+    assert first.malloc_bytes is second.malloc_bytes is None
+    assert second.private_bytes > MIB
+    assert caplog.text.count("ZeroDivisionError") == 1
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_gpu_bytes(probe):
+    kept = [torch.zeros(1, device="cuda")]
+    before = probe.sample(1).gpu_bytes
+    kept.append(torch.zeros(8 * MIB, device="cuda"))
+    assert probe.sample(2).gpu_bytes - before == 32 * MIB
+
+
+def test_the_core_loads_no_framework_and_reports_no_tensors(tmp_path):
+    code = """
+import sys, leakguard
+with leakguard.Guard() as guard:
+    print(guard.step()["tensors"])
+print({"torch", "tensorflow", "ray", "wandb", "numpy"} & sys.modules.keys())
+"""
+    assert python("-c", code, cwd=tmp_path).stdout == "nan\nset()\n"

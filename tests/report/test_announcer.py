@@ -1,0 +1,97 @@
+from dataclasses import replace
+
+import pytest
+
+from leakguard import Finding
+from leakguard.report.announcer import Announcer
+from leakguard.report.text import describe, summary
+from leakguard.report.units import duration, size
+from tests.support import MIB, ours
+
+LEAK = Finding(
+    "env_runner:2",
+    "leak",
+    "python-object",
+    "clear it in reset()",
+    bytes_per_iteration=3.1 * MIB,
+    seconds_to_limit=7200,
+    seconds_to_limit_range=(6120, 8640),
+    limit="the node's memory",
+    holder="env.unwrapped.history",
+    description="a list of 41,200 arrays",
+    share=0.97,
+    source="my_env.py:58",
+    source_text="self.history.append(frame)",
+)
+FIXED = replace(LEAK, verdict="fixed")
+BUFFER = Finding("algorithm", "bounded", "python-object", "", bytes_when_full=MIB, fits=True)
+
+
+def test_the_message():
+    assert describe(LEAK).splitlines() == [
+        "leakguard: env_runner:2 leaks 3.1 MiB an iteration; "
+        "the node's memory is reached in about 2 h (1.7 to 2.4).",
+        "  held by   env.unwrapped.history, a list of 41,200 arrays (97% of the growth)",
+        "  added at  my_env.py:58   self.history.append(frame)",
+        "  fix       clear it in reset()",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (size(0), "0 bytes"),
+        (size(1020), "1 KiB"),
+        (size(620 * 1024), "620 KiB"),
+        (duration(0, None), "0 s"),
+        (duration(600, (540, 700)), "10 min (9 to 12)"),
+        (duration(86400 * 400, None), "400 days"),
+    ],
+)
+def test_units(text, expected):
+    assert text == expected
+
+
+def test_a_healthy_run_has_one_line_even_with_a_buffer(capsys):
+    Announcer(None).update((BUFFER,))
+    assert capsys.readouterr().err == ""
+    assert summary((BUFFER,), "90 iterations", True) == (
+        "leakguard: no leak in 90 iterations; growth with a ceiling comes to 1 MiB when full."
+    )
+
+
+def test_a_cause_that_10_000_trials_pass_through_is_told_once_for_each_verdict(capsys):
+    told = []
+    announcer = Announcer(told.append)
+    for count in range(1, 10_001):
+        announcer.update((replace(LEAK, count=count),))
+        announcer.update((replace(FIXED, count=count),))
+    assert [finding.verdict for finding in told] == ["leak", "fixed"]
+    assert len(ours(capsys.readouterr().err)) == 2
+
+
+def test_a_withdrawal_is_told_and_flapping_dies_down(capsys):
+    told = []
+    announcer = Announcer(told.append)
+    for _ in range(100):
+        announcer.update((LEAK,))
+        announcer.update(())
+    assert [finding.verdict for finding in told] == ["leak", "bounded"] * 3
+    assert "withdrawn: env_runner:2 no longer leaks" in capsys.readouterr().err
+
+
+def test_a_buffer_that_will_not_fit_is_an_alarm(capsys):
+    announcer = Announcer(None)
+    announcer.update((BUFFER,))
+    announcer.update((replace(BUFFER, fits=False),))
+    assert ours(capsys.readouterr().err) == [
+        "leakguard: algorithm grows to a ceiling of 1 MiB, which will not fit."
+    ]
+
+
+def test_a_failing_on_finding_is_logged_once_and_the_console_goes_on(capsys, caplog):
+    announcer = Announcer(lambda finding: 1 / 0)
+    announcer.update((LEAK,))
+    announcer.update((FIXED,))
+    assert caplog.text.count("on_finding") == 1
+    assert "fixed: env_runner:2" in capsys.readouterr().err

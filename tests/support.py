@@ -1,0 +1,101 @@
+"""What many tests share: running programs, and reading back what runs leave behind."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from leakguard.records import format
+from leakguard.records.folder import folder_at
+from leakguard.records.reader import Problem, read_lines, read_run
+
+ROOT = Path(__file__).parent.parent
+PROGRAMS = ROOT / "tests" / "programs"
+KIB, MIB = 1 << 10, 1 << 20
+
+LEAK_KEYS = {"leaks", "leak_bytes_per_iteration", "seconds_to_limit"}
+TUNE_KEYS = {"result_bytes", "result_keys", "history_bytes", "driver_rss_bytes", *LEAK_KEYS}
+RLLIB_KEYS = {
+    *("rss_bytes", "tensors"),
+    *("env_runner_rss_bytes", "env_runner_private_bytes", "env_runner_tensors"),
+    *LEAK_KEYS,
+}
+NAN_WHEN_HEALTHY = LEAK_KEYS - {"leaks"}
+
+
+def keys(metrics):
+    """Without the one that depends on the machine."""
+    return set(metrics) - {"gpu_bytes"}
+
+
+def python(*arguments, cwd, env=None, status=0):
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env=os.environ | (env or {}),
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == status, done.stdout[-3000:] + done.stderr[-6000:]
+    return done
+
+
+def ours(text):
+    """The first lines of leakguard's messages."""
+    return [line for line in text.splitlines() if "leakguard: " in line]
+
+
+def lines(folder, kind):
+    items = (item for item in read_lines(folder_at(str(folder))) if not isinstance(item, Problem))
+    return [line for _, line in items if isinstance(line, kind)]
+
+
+def samples(folder, process=None):
+    found = (line.sample for line in lines(folder, format.SampleLine))
+    return [sample for sample in found if process in (None, sample.process)]
+
+
+def findings(folder):
+    return read_run(folder_at(str(folder))).findings
+
+
+def tensorboard_scalars(folder):
+    """{tag: {step: value}}"""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    (file,) = Path(folder).rglob("events.out.tfevents.*")
+    events = EventAccumulator(str(file)).Reload()
+    return {
+        tag: {event.step: event.value for event in events.Scalars(tag)}
+        for tag in events.Tags()["scalars"]
+    }
+
+
+def wandb_history(folder):
+    """The rows of the one offline run under a folder."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    (file,) = {path.resolve() for path in Path(folder).rglob("*.wandb")}
+    rows = []
+    for payload in _leveldb_records(file.read_bytes()):
+        record = Record.FromString(payload)
+        if record.HasField("history"):
+            items = record.history.item
+            rows.append({i.key or "/".join(i.nested_key): json.loads(i.value_json) for i in items})
+    return rows
+
+
+def _leveldb_records(data):
+    """wandb's file is a LevelDB log after a header of 7 bytes. wandb ships no reader for it."""
+    block, at, payload = 32768, 7, b""
+    while at + 7 <= len(data):
+        if block - at % block < 7:
+            at += block - at % block
+            continue
+        size, kind = int.from_bytes(data[at + 4 : at + 6], "little"), data[at + 6]
+        payload += data[at + 7 : at + 7 + size]
+        at += 7 + size
+        if kind in (1, 4):  # Whole, or the last fragment.
+            yield payload
+            payload = b""

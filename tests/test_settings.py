@@ -1,0 +1,147 @@
+import dataclasses
+from pathlib import Path
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from leakguard import Finding, Guard, Settings, SettingsError
+from leakguard.settings import CarriedSettings, load_settings
+from tests.support import ROOT
+
+GIB = 1 << 30
+CONFIGS = ROOT / "configs"
+
+
+def from_file(tmp_path, data):
+    (path := tmp_path / "settings.yaml").write_bytes(data)
+    return load_settings(config=path)
+
+
+def test_keywords_win_over_variables_which_win_over_the_file(tmp_path, monkeypatch):
+    (file := tmp_path / "a.yaml").write_text("mode: off\nno_grad: off\nignore: [a]\n")
+    monkeypatch.setenv("LEAKGUARD_MODE", "observe")
+    monkeypatch.setenv("LEAKGUARD_NO_GRAD", "always")
+    assert load_settings(config=file, mode="fix") == Settings(
+        "fix", ignore=("a",), no_grad="always"
+    )
+
+
+def test_the_example_files_load():
+    loaded = {path.stem: load_settings(config=path) for path in CONFIGS.glob("*.yaml")}
+    assert loaded == {
+        "default": Settings(),
+        "observe": Settings(mode="observe"),
+        "large-sweep": Settings(
+            process_memory_limit=4 * GIB, ignore=("env.unwrapped.level_cache",)
+        ),
+    }
+
+
+def test_the_default_file_names_every_setting_that_a_file_can_hold():
+    names = {field.name for field in dataclasses.fields(Settings)} - {"on_finding"}
+    assert set(yaml.safe_load((CONFIGS / "default.yaml").read_text())) == names
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"mode: off\nprocess_memory_limit: 8 GiB\n",
+        b"\xef\xbb\xbfmode: off\r\nprocess_memory_limit: 8GiB\r\n",
+        "mode: off\nprocess_memory_limit: 8gib".encode("utf-16"),
+        b"---\nMode: OFF  # for now\nprocess-memory-limit: 8Gi\n",
+        b'{"mode": "off", "process_memory_limit": 8589934592}',
+        "mode: 'Off'\nprocess_memory_limit: 8\u00a0GiB\nignore:\n".encode(),
+    ],
+)
+def test_a_file_as_people_save_it(tmp_path, data):
+    assert from_file(tmp_path, data) == Settings(mode="off", process_memory_limit=8 * GIB)
+
+
+@pytest.mark.parametrize(
+    ("value", "size"),
+    [("8 GB", 8 * 10**9), ("1.5GiB", 3 * GIB // 2), (8e9, 8 * 10**9), ("512 mib", GIB // 2)],
+)
+def test_sizes(value, size):
+    assert load_settings(process_memory_limit=value).process_memory_limit == size
+
+
+@given(st.integers(1 << 20, 1 << 50))
+def test_a_number_of_bytes_is_kept_exactly(size):
+    assert load_settings(process_memory_limit=str(size)).process_memory_limit == size
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"mdoe": "fix"}, "unknown setting 'mdoe'.*Did you mean 'mode'"),
+        ({"mode": "observ"}, "'mode'.*Did you mean 'observe'"),
+        ({"no_grad": True}, "'no_grad'.*auto, always, off"),
+        ({"process_memory_limit": "8G"}, "could mean GB or GiB"),
+        ({"process_memory_limit": "1,5 GB"}, "'process_memory_limit'.*'1.5 GB'"),
+        ({"process_memory_limit": 8}, "give a unit"),
+        ({"process_memory_limit": -1}, "'process_memory_limit'"),
+        ({"process_memory_limit": float("nan")}, "'process_memory_limit'"),
+        ({"on_finding": "print"}, "'on_finding'"),
+        ({"ignore": [3]}, "'ignore'"),
+        ({"output_dir": __file__}, "'output_dir'.*not a folder"),
+        ({"config": "missing.yaml"}, "missing.yaml"),
+        ({"config": {"mode": "off"}}, "'config'"),
+    ],
+)
+def test_a_bad_argument_fails_at_construction(keywords, message):
+    with pytest.raises(SettingsError, match=message):
+        Guard(**keywords)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"mode: fix\nmode: off\n", "'mode' is set again on line 2"),
+        (b"- mode\n", "lines such as"),
+        (b"mode: [fix\n", "settings.yaml"),
+        (b"leakguard:\n  mode: fix\n", "line 2 is nested"),
+        (b"nograd: off\n", "'nograd' in .*settings.yaml. Did you mean 'no_grad'"),
+        (b"#" * 100_000, "limit of 64 KiB"),
+        (b"[" * 5_000, "settings.yaml"),
+        (b"\xff\x00\xfe", "settings.yaml"),
+    ],
+    ids=range(8),
+)
+def test_a_bad_file_is_named_with_its_fault(tmp_path, data, message):
+    with pytest.raises(SettingsError, match=message):
+        from_file(tmp_path, data)
+
+
+def test_a_bad_variable_is_named(monkeypatch):
+    monkeypatch.setenv("LEAKGUARD_MODUS", "off")
+    with pytest.raises(SettingsError, match=r"LEAKGUARD_MODUS.*'mode'"):
+        Guard()
+
+
+def test_carried_settings_hold_elsewhere_unless_a_variable_differs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (file := Path("a.yaml")).write_text("ignore: [a]")
+    monkeypatch.setenv("LEAKGUARD_CONFIG", "a.yaml")
+    monkeypatch.setenv("LEAKGUARD_OUTPUT_DIR", "records")
+    carried = CarriedSettings.capture({"no_grad": "off"})
+    file.unlink()
+    monkeypatch.chdir("/")
+    monkeypatch.setenv("LEAKGUARD_MODE", "observe")
+    monkeypatch.setenv("LEAKGUARD_NO_GRAD", "always")
+    assert carried.resolve() == Settings("observe", str(tmp_path / "records"), ("a",), None, "off")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "ignored"),
+    [
+        *((p, True) for p in ("history", "env.unwrapped.history", "env.*.history", "my_env.py")),
+        *((p, True) for p in ("my_env.py:58", "python-object", "env_runner", "env_runner:2")),
+        *((p, False) for p in ("hist", "my_env.py:5", "env_runner:1", "native", "[", "object")),
+    ],
+)
+def test_ignore_matches_whole_words(pattern, ignored):
+    names = {"holder": "env.unwrapped.history", "source": "my_env.py:58"}
+    finding = Finding("env_runner:2", "leak", "python-object", "", **names)
+    assert load_settings(ignore=pattern).ignores(finding) is ignored

@@ -1,0 +1,183 @@
+import gc
+import itertools
+import json
+import random
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+from ray import tune
+from ray.tune.experiment import Trial
+from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining
+from ray.tune.search import Searcher
+
+from leakguard.fixes import trial_history
+from leakguard.tune import TuneLeakGuard
+from tests.support import ours
+from tests.tune import trainables
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+SCOPES = ("all", "last", "avg", "last-5-avg", "last-10-avg")
+OWN = (*(f"m{i}" for i in range(trainables.METRICS)), "nested/score", "total")
+SEEDS = [5, 1, 4, 2, 6, 3]
+
+
+class Climber(Searcher):
+    """Its suggestions depend on the results that it is told."""
+
+    def __init__(self):
+        super().__init__()
+        self.next = 1
+
+    def suggest(self, trial_id):
+        return {"seed": self.next}
+
+    def on_trial_complete(self, trial_id, result=None, error=False):
+        self.next = round(result["m0"] * 1000)
+
+
+def sweep(folder, callbacks, config=None, **options):
+    random.seed(0), np.random.seed(0)
+    return tune.run(
+        trainables.Steps,
+        config={"seed": tune.grid_search(SEEDS), "fails": 4} if config is None else config,
+        callbacks=callbacks,
+        storage_path=str(folder),
+        raise_on_failed_trial=False,
+        reuse_actors=True,
+        verbose=0,
+        **{"stop": {"training_iteration": 12}, "max_concurrent_trials": 1} | options,
+    )
+
+
+def answers(analysis):
+    """Everything that a user can ask, with trials named by their position."""
+    trials = sorted(analysis.trials, key=lambda trial: trial.trial_id.rpartition("_")[2])
+    if "_" not in trials[0].trial_id:
+        trials = sorted(trials, key=lambda trial: trial.run_metadata.start_time)
+    analysis.trials = trials
+    grid = tune.ResultGrid(analysis)
+    return {
+        "best": [
+            trials.index(analysis.get_best_trial(*question))
+            for question in itertools.product(OWN, ("min", "max"), SCOPES)
+        ],
+        "grid": grid.get_best_result("m1", "max", "last-5-avg").config,
+        "frame": sorted(map(tuple, grid.get_dataframe()[list(OWN)].values)),
+        "trials": [(trial.status, trial.config) for trial in trials],
+        "history": [
+            [(trial.metric_analysis[name], trial.metric_n_steps[name]) for name in OWN]
+            for trial in trials
+        ],
+    }
+
+
+def is_trimmed(trial):
+    return isinstance(trial.metric_analysis, trial_history.ShelvedMetrics)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict,
+        lambda: {"scheduler": ASHAScheduler(metric="total", mode="max", reduction_factor=2)},
+        lambda: {
+            "config": {},
+            "search_alg": Climber(),
+            "num_samples": 4,
+            "metric": "m0",
+            "mode": "max",
+        },
+        lambda: {
+            "config": {"seed": tune.grid_search([1, 9])},
+            "max_concurrent_trials": 2,
+            "scheduler": PopulationBasedTraining(
+                time_attr="training_iteration",
+                metric="total",
+                mode="max",
+                perturbation_interval=5,
+                hyperparam_mutations={"seed": [1, 9]},
+                resample_probability=0,
+                custom_explore_fn=lambda config: config | {"seed": 7},
+                synch=True,
+            ),
+        },
+    ],
+    ids=["plain", "asha", "searcher", "pbt"],
+)
+def test_every_answer_is_the_same_live_and_reloaded(tmp_path, options):
+    expected = answers(sweep(tmp_path / "bare", [], **options()))
+    guarded = sweep(tmp_path / "guarded", [TuneLeakGuard()], **options())
+    assert all(map(is_trimmed, guarded.trials))
+    assert answers(guarded) == expected
+    assert answers(tune.ExperimentAnalysis(guarded.experiment_path)) == expected
+
+    (snapshot,) = Path(guarded.experiment_path).glob("experiment_state-*.json")
+    saved = [json.loads(texts[1]) for texts in json.loads(snapshot.read_text())["trial_data"]]
+    fresh = [json.loads(trial.get_json_state()[1]) for trial in guarded.trials]
+    assert sorted(json.dumps(each["metric_analysis"]) for each in saved) == sorted(
+        json.dumps(each["metric_analysis"]) for each in fresh
+    )
+
+
+class Wide(trainables.Steps):
+    def step(self):
+        return {f"metric_{i}": random.random() for i in range(151)}
+
+
+class Meter(tune.Callback):
+    """Python's bytes in use for each finished trial, once Tune has saved its state."""
+
+    def __init__(self):
+        self.used = []
+
+    def on_trial_start(self, iteration, trials, trial, **info):
+        if (finished := sum(each.is_finished() for each in trials)) in (3, 8):
+            gc.collect()
+            self.used.append((finished, tracemalloc.get_traced_memory()[0]))
+
+    def per_trial(self):
+        (first, before), (last, after) = self.used
+        return (after - before) / (last - first)
+
+
+def test_a_finished_trial_keeps_a_tenth_or_less(tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNE_GLOBAL_CHECKPOINT_S", "0")
+    monkeypatch.setenv("TUNE_DISABLE_AUTO_CALLBACK_LOGGERS", "1")
+    kept = {}
+    tracemalloc.start()
+    try:
+        for mode in ("observe", "fix"):
+            meter = Meter()
+            tune.run(
+                Wide,
+                config={f"setting_{i}": i for i in range(200)},
+                callbacks=[TuneLeakGuard(mode=mode), meter],
+                storage_path=str(tmp_path / mode),
+                stop={"training_iteration": 3},
+                num_samples=9,
+                max_concurrent_trials=1,
+                reuse_actors=True,
+                verbose=0,
+            )
+            kept[mode] = meter.per_trial()
+    finally:
+        tracemalloc.stop()
+    assert kept["observe"] > 500_000
+    assert kept["fix"] < kept["observe"] / 10
+
+
+@pytest.mark.parametrize("fault", ["another Ray", "a full disk"])
+def test_the_fix_turns_itself_off_and_loses_nothing(tmp_path, monkeypatch, caplog, fault):
+    if fault == "another Ray":
+        original = Trial.get_json_state
+        monkeypatch.setattr(Trial, "get_json_state", lambda trial: list(original(trial)))
+    else:
+        monkeypatch.setattr(trial_history.os, "pwrite", lambda file, data, at: len(data) // 2)
+    analysis = sweep(tmp_path, [TuneLeakGuard()], {"seed": tune.grid_search([1, 2])})
+    assert not any(map(is_trimmed, analysis.trials))
+    assert answers(analysis) == answers(tune.ExperimentAnalysis(analysis.experiment_path))
+    (message,) = ours(caplog.text)
+    assert "trimming the history of finished trials is now off" in message
