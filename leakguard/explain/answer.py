@@ -93,7 +93,8 @@ def answer(
     if last_garbage is not None and garbage_size >= max(_SMALLEST, 0.2 * total):
         site = lines.malloc.culprit(garbage_size / total, taken)
         place = None if site is None else site.place
-        found.append((remainder.garbage_cause(last_garbage), garbage_size, place))
+        cause = remainder.garbage_cause(last_garbage, snapshots[0].garbage)
+        found.append((cause, garbage_size, place))
     if rest:
         kind = remainder.kind_of(intervals, rest)
         site = lines.malloc.culprit(rest / total, taken)

@@ -70,7 +70,9 @@ def lines_of(code: CodeType) -> list[Line]:
         if number not in lines:
             lines[number] = Line(Place(code.co_filename, number))
         line, argument = lines[number], instruction.argval
-        line.operations.add(instruction.opname)
+        line.operations.add(
+            "BINARY_MODULO" if instruction.argrepr in ("%", "%=") else instruction.opname
+        )
         if instruction.opcode in _NAMED:
             # From Python 3.13 one instruction can carry two names.
             names = argument if type(argument) is tuple else (argument,)

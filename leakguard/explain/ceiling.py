@@ -42,7 +42,11 @@ def limit_in_code(
     nearby: list[object] = []
     for lines, used in zip(functions, uses, strict=True):
         tests = [line for line in used if "len" in line.loads and "COMPARE_OP" in line.operations]
+        wraps_around = any("BINARY_MODULO" in line.operations for line in lines)
         trims = [line for line in used if _trims(line, name, is_list)]
+        if wraps_around and any("STORE_SUBSCR" in line.operations for line in used):
+            modulos = [line for line in lines if "BINARY_MODULO" in line.operations]
+            nearby += map(lookup, _limit_names(modulos))
         if trims or any(_empties(line, name) for line in lines if _follows(line, tests)):
             for line in (*tests, *(line for line in trims if line.operations & _SLICES)):
                 stated += (*map(lookup, line.loads), *line.numbers)

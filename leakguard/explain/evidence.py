@@ -70,7 +70,7 @@ def suspects(intervals: list[Interval], table: Table) -> dict[str, Change]:
     totals = {}
     for path, entry in table.entries.items():
         total = sum((interval.changes.get(path, _NOTHING) for interval in intervals), _NOTHING)
-        noise = _SAMPLING_NOISE * entry.size if entry.sampled and not total.count else 0
+        noise = 0 if total.count else _SAMPLING_NOISE * entry.estimated
         if total.size > noise:
             totals[path] = total
     largest = sorted(totals, key=lambda path: -totals[path].size)[:_MAX_SUSPECTS]

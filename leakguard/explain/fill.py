@@ -2,12 +2,18 @@
 
 import functools
 import queue
+import sys
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import repeat
+from operator import is_not
 from typing import Any
 
 from leakguard.explain import autograd, peek
+from leakguard.explain.readers import graph_operations
 
+_EMPTY_TAIL = 8
 _LRU_CACHE: Any = type(functools.lru_cache(len))
 
 
@@ -48,20 +54,43 @@ def fill_of(value: Any, names: frozenset[str]) -> Fill:
     if "tensorflow.PolymorphicFunction" in names:
         return Fill(len(traces(value)), None, "tf.function", "traces")
     if "tensorflow.Graph" in names:
-        return Fill(None, None, "TensorFlow graph")
+        return Fill(graph_operations(value), None, "TensorFlow graph", "operations")
     if "torch.Tensor" in names:
         return Fill(autograd.graph_age(value), None, "tensor")
     if "numpy.ndarray" in names:
-        return Fill(None, None, "array")
+        return _array(value)
     if names & {"pandas.DataFrame", "pandas.Series"}:
         return Fill(None, None, peek.class_name(type(value)))
+    if type(value) is list and _ends_empty(value[-_EMPTY_TAIL:]):
+        return Fill(_filled(value), len(value))
     return Fill(peek.length(value))
 
 
-def traces(function: object) -> dict[Any, Any]:
-    """The concrete functions of a `tf.function`, oldest first."""
-    found = peek.attribute(peek.attribute(function, "_function_cache"), "_primary")
-    return found if peek.is_a(found, dict) else {}
+def traces(function: object) -> list[Any]:
+    """The (context, signature) of each trace of a `tf.function`, oldest first."""
+    # A decorated method keeps one function for each instance.
+    bound = peek.attribute(peek.attribute(function, "_descriptor_cache"), "data") or {}
+    caches = (peek.attribute(each, "_function_cache") for each in (function, *bound.values()))
+    return [key for cache in caches for key in list(peek.attribute(cache, "_primary") or ())]
+
+
+def _array(array: Any) -> Fill:
+    ndarray = sys.modules["numpy"].ndarray
+    if ndarray.dtype.__get__(array).kind != "O":
+        return Fill(None, None, "array")
+    size, items = ndarray.size.__get__(array), ndarray.flat.__get__(array)
+    has_room = _ends_empty(list(items[-_EMPTY_TAIL:])) if type(array) is ndarray else False
+    filled = _filled(ndarray.flat.__get__(array)) if has_room else size
+    return Fill(filled, size if has_room else None, "array")
+
+
+def _ends_empty(tail: list[Any]) -> bool:
+    """Slots made ahead, as in `[None] * capacity`."""
+    return len(tail) == _EMPTY_TAIL and not _filled(tail)
+
+
+def _filled(slots: Iterable[Any]) -> int:
+    return sum(map(is_not, slots, repeat(None)))
 
 
 def _setting(value: object, name: str) -> int | None:

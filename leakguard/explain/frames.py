@@ -1,11 +1,14 @@
 """The locals of running frames and generators."""
 
+import ctypes
 import sys
 import threading
 from collections.abc import Iterator
 from types import FrameType
 
 from leakguard.explain import origin
+
+_READS_LOCALS = frozenset(("locals", "vars", "exec", "eval", "f_locals"))
 
 
 def stack(frame: FrameType | None) -> Iterator[FrameType]:
@@ -33,15 +36,12 @@ def local_variables(frame: FrameType) -> dict[str, object]:
     view = frame.f_locals
     variables = dict(view)
     # Before Python 3.13, reading f_locals leaves a copy in the frame that keeps every value alive.
-    # It is emptied unless the user holds it too, or a trace function is about to write it back.
-    control: dict[str, object] = {}
-    if (
-        type(view) is dict
-        and sys.getrefcount(view) == sys.getrefcount(control) + 1
-        and not _may_be_traced(frame)
-    ):
+    # It is emptied unless the function uses it too, or a trace function is about to write it back.
+    if type(view) is dict and _READS_LOCALS.isdisjoint(code.co_names) and not _may_be_traced(frame):
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             view.pop(name, None)
+        # With the copy empty this writes nothing. It tells Python not to refill it for a tracer.
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
     return variables
 
 

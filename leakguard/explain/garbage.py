@@ -13,13 +13,14 @@ from operator import is_, is_not
 from typing import Any
 
 from leakguard.explain import pages
+from leakguard.explain.heap import Root
 
-_NEWEST = 100_000
+_NEWEST = 130_000
 _MAX_SUSPECTS = 15_000
 _LONGEST = 1_000
 
 
-def newest_objects() -> list[Any]:
+def _newest_objects() -> list[Any]:
     """Garbage is young: the last full collection took whatever was garbage before it.
 
     The list contains itself, so the caller must empty it.
@@ -37,8 +38,9 @@ def newest_objects() -> list[Any]:
     return list(chain(fill, others, drop))
 
 
-def among(candidates: list[Any], reached: pages.Marks) -> list[Any]:
-    """The garbage among the candidates that no walk has reached. This empties `candidates`."""
+def find(reached: pages.Marks) -> list[Any]:
+    """The garbage among the objects that no walk has reached."""
+    candidates = _newest_objects()
     unreached = (value for value in candidates if _is_suspect(value, reached))
     suspects = {id(value): value for value in islice(unreached, _MAX_SUSPECTS)}
     del unreached
@@ -63,10 +65,10 @@ def owned(contents: list[Any]) -> list[Any]:
 
 
 def _is_suspect(value: Any, reached: pages.Marks) -> bool:
-    if pages.is_marked(reached, id(value)):
+    cls = type(value)
+    if cls is Root or pages.is_marked(reached, id(value)):
         return False
     # Leaving one out can only hide garbage, and listing a huge one costs memory.
-    cls = type(value)
     return not (cls is list or cls is dict or cls is deque) or len(value) <= _LONGEST
 
 

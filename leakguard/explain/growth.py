@@ -14,6 +14,8 @@ class Change:
     untouched: float = 0
     graph: float = 0
     count: int = 0
+    limit: int | None = None
+    """A limit on the count that held throughout."""
 
     def __add__(self, other: "Change") -> "Change":
         return Change(
@@ -21,6 +23,7 @@ class Change:
             self.untouched + other.untouched,
             self.graph + other.graph,
             self.count + other.count,
+            other.limit or self.limit,
         )
 
 
@@ -39,8 +42,10 @@ def changes(before: Table, after: Table) -> dict[str, Change]:
             now.parent in found and _is_a_place(path, then, now, found[now.parent])
         ):
             continue
-        then = then or Entry(now.parent, 0)
-        found[path] = _change(then, now)
+        then = then or Entry(now.parent, 0, limit=now.limit)
+        # A list of empty slots shows no limit once it is full.
+        limit = then.limit if then.limit in (now.limit, now.count) else None
+        found[path] = replace(_change(then, now), limit=limit)
         if now.parent is not None and not _is_cut(now.parent, before, after):
             rest = found[now.parent]
             found[now.parent] = replace(
@@ -67,12 +72,12 @@ def _is_cut(path: str, before: Table, after: Table) -> bool:
 
 def _change(then: Entry, now: Entry) -> Change:
     added = (now.count or 0) - (then.count or 0)
-    was_cut = then.cut or now.cut
-    if was_cut or (added and (then.sampled or now.sampled)):
-        # The two sizes rest on different items, so their difference is noise. The count is exact.
-        part = added / max(now.count or 0, then.count or 0, 1)
-        basis = now if added > 0 else then
+    # Two samples rest on different items, so their difference is noise. The count is exact.
+    part = added / max(now.count or 0, then.count or 0, 1)
+    basis = now if added > 0 else then
+    if then.cut or now.cut or (added and (then.sampled or now.sampled)):
         return Change(basis.size * part, basis.untouched * part, basis.graph * part, added)
-    return Change(
-        now.size - then.size, now.untouched - then.untouched, now.graph - then.graph, added
-    )
+    size = now.size - then.size
+    if added and then.estimated and now.estimated:
+        size += basis.estimated * part - (now.estimated - then.estimated)
+    return Change(size, now.untouched - then.untouched, now.graph - then.graph, added)

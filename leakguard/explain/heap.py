@@ -21,7 +21,7 @@ COARSE = 64
 _ROOM = MAX_OBJECTS + 100_000
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Root:
     name: str
     value: object
@@ -45,6 +45,8 @@ class Heap:
         self.graph_bytes: dict[int, float] = {}
         self.with_graph: list[int] = []
         self.sampled: set[int] = set()
+        self.estimated: dict[int, float] = {}
+        """The bytes below an object that rest on a sample."""
         self.cut: set[int] = set()
         """Objects that have something unmeasured below them."""
         self._first_child: Any = _column("i")
@@ -134,7 +136,10 @@ class Heap:
             parent = parents[index]
             if parent >= 0:
                 sizes[parent] += sizes[index]
-        for column in (self.untouched, self.graph_bytes):
+        for index in self.sampled:
+            if not self.weights[index]:
+                self.estimated[index] = sum(sizes[child] for child in self.children(index))
+        for column in (self.untouched, self.graph_bytes, self.estimated):
             for index, size in list(column.items()):
                 for ancestor in islice(self.ancestors(index), 64):
                     column[ancestor] = column.get(ancestor, 0) + size

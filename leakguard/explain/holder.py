@@ -36,7 +36,7 @@ class Holder:
     size: float
     size_when_full: float | None
     native: bool
-    """Its items own memory that the walk cannot see."""
+    """Its items own memory that the walk could not see."""
     likely_lines: tuple[Place, ...]
     mentions: frozenset[Place]
     definition: Place | None
@@ -60,9 +60,11 @@ def holder_at(look: Look, path: str, change: Change) -> Holder:
     if known is not None and owner == origin.USER and not known.native and known.name is None:
         known = None  # The user's own list of episodes is not RLlib's endless episode.
 
-    limit = entry.limit or _limit_in_code(look, path, named, keeper)
+    limit = change.limit or _limit_in_code(look, path, named, keeper)
     full = _size_when_full(look, path, change, limit)
     name = _without_items(path)
+    if change.graph > 0 and len(along) > 1 and type(along[1]) is tuple:
+        name = _without_items(chain[1])  # A recurrent state's tensors share one graph.
     holder = Holder(
         name=name,
         kind="python-object",
@@ -73,7 +75,8 @@ def holder_at(look: Look, path: str, change: Change) -> Holder:
         family=None if entry.name or entry.parent is None else _without_items(entry.parent),
         size=entry.size,
         size_when_full=full,
-        native=change.count > 0 and _is_opaque(item),
+        native=change.graph > 0.5 * change.size
+        or (change.count > 0 and (entry.cut or _is_opaque(item))),
         likely_lines=tuple(
             bytecode.lines_adding_to(
                 _users_code(look, keeper), variable, fill.noun not in ("tensor", "array")
@@ -97,7 +100,9 @@ def holder_at(look: Look, path: str, change: Change) -> Holder:
             advice=known.advice,
             native=known.native,
             description=description,
+            name=_outermost(look, chain, known) or name,
             group=(known,),
+            family=None,
         )
     if owner in ("tensorflow", "keras", "tf_keras") or _KERAS_TYPES & peek.lineage(type(item)):
         return replace(holder, kind="tensorflow", advice=tf_state.REBUILT_ADVICE, native=True)
@@ -129,10 +134,8 @@ def _read_variable(
 
 
 def _magnitude(value: Any, types: frozenset[str]) -> int | None:
-    if "numpy.ndarray" in types:
+    if "numpy.ndarray" in types and fill_of(value, types).count is None:
         return int(sys.modules["numpy"].ndarray.nbytes.__get__(value))
-    if "tensorflow.Graph" in types:
-        return int(value.version)
     if type(value) is str or type(value) is bytes or type(value) is bytearray:
         return len(value)
     return fill_of(value, types).count
@@ -142,6 +145,15 @@ def _without_items(path: str) -> str:
     while path.endswith(ANY_ITEM):
         path = path.removesuffix(ANY_ITEM)
     return path
+
+
+def _outermost(look: Look, chain: list[str], known: catalogue.Known) -> str | None:
+    """A library's object is named as a whole, whichever of its private parts grew most."""
+    for step in reversed(chain):
+        entry, types = look.table.entries[step], peek.lineage(type(look.values(step)[0]))
+        if entry.name == known.name if known.name else not types.isdisjoint(known.types):
+            return _without_items(step)
+    return None
 
 
 def _keeper(look: Look, named: str) -> object | None:
@@ -183,7 +195,7 @@ def _users_code(look: Look, keeper: object) -> list[CodeType]:
 def _limit_in_code(look: Look, path: str, named: str, keeper: object) -> int | None:
     entry, value = look.table.entries[path], look.values(path)[0]
     variable = look.table.entries[named].name or ""
-    if entry.count is None or peek.container_base(type(value)) is None:
+    if entry.count is None or entry.limit or peek.container_base(type(value)) is None:
         return None
 
     def lookup(name: str) -> object:

@@ -1,7 +1,7 @@
 """The process's own totals, read just before and after each look so that looks are left out."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import psutil
 
@@ -41,4 +41,21 @@ def read_levels() -> Levels:
         mapped=getattr(psutil.Process().memory_info(), "data", None),
         python_blocks=sys.getallocatedblocks(),
         keras_objects=tf_state.keras_objects_named(),
+    )
+
+
+def baseline(before_look: Levels, after_look: Levels) -> Levels:
+    """Where the next interval starts. What a look allocates is left out of it.
+
+    What is freed meanwhile is not: a look often sets off a collection, and the program's making
+    that garbage again would pass for growth.
+    """
+
+    def higher(before: int | None, after: int | None) -> int | None:
+        return None if before is None or after is None else max(before, after)
+
+    return replace(
+        after_look,
+        private=higher(before_look.private, after_look.private),
+        malloc=higher(before_look.malloc, after_look.malloc),
     )

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from types import CodeType
 
-from leakguard.explain import autograd, frames, garbage, origin, peek, roots
+from leakguard.explain import autograd, garbage, origin, peek, roots
 from leakguard.explain.heap import COARSE, FINE, MAX_OBJECTS, Heap
 from leakguard.explain.readers import Ledger, Reader, library_reader_for, reader_for, without_code
 from leakguard.explain.table import Table, tabulate
@@ -21,6 +21,7 @@ TIME_BOX = 1.8
 _USER_ENDS, _GARBAGE_ENDS, _LIBRARIES_END = 0.45, 0.6, 0.78
 _SMALLEST_USER, _SMALLEST_LIBRARY = 512, 32 * 1024
 _MAX_BLOCKS_FOR_GARBAGE = 5 * MAX_OBJECTS  # `gc.get_objects` cannot be interrupted.
+_GARBAGE_CLASSES = 64
 
 Named = Callable[[], Mapping[str, object]]
 
@@ -28,9 +29,8 @@ Named = Callable[[], Mapping[str, object]]
 @dataclass(frozen=True)
 class Garbage:
     size: float
-    class_name: str | None = None
-    """The commonest class in it, the user's own before any other."""
-    owner: str | None = None
+    classes: Counter[tuple[str, str]]
+    """How many objects of each class it has, by the class's name and owner."""
 
 
 @dataclass
@@ -78,12 +78,8 @@ def take(
 ) -> Look:
     """Measure bytes, or with `counting`, whatever those readers give as an object's size."""
     start = time.monotonic()
-    # First, because `newest` would pass for the user holding a frame's copy of its locals.
-    running = [(frame, frames.local_variables(frame)) for frame in frames.running()]
-    seeks_garbage = not counting and sys.getallocatedblocks() < _MAX_BLOCKS_FOR_GARBAGE
-    newest = garbage.newest_objects() if seeks_garbage else []
     heap = Heap(counting or reader_for, sample_above)
-    found = roots.discover(running)
+    found = roots.discover()
     for boundary in found.boundaries:
         heap.exclude(boundary)
     for group in (roots.preferred(named()), found.user):
@@ -93,9 +89,8 @@ def take(
     smallest: dict[int, float] = dict.fromkeys(heap.roots, 1 if counting else _SMALLEST_USER)
     is_crowded = bool(heap.cut)
     span = None
-    if seeks_garbage and not is_crowded:
-        span = _walk_garbage(heap, newest, start + _GARBAGE_ENDS * TIME_BOX)
-    newest.clear()
+    if not (counting or is_crowded or sys.getallocatedblocks() > _MAX_BLOCKS_FOR_GARBAGE):
+        span = _walk_garbage(heap, start + _GARBAGE_ENDS * TIME_BOX)
     heap.read_with(counting or library_reader_for, COARSE)
     for root in found.libraries:
         heap.add_root(root)
@@ -112,10 +107,10 @@ def take(
     return Look(heap, table, places, found.user_code, numbers, cycles, is_crowded)
 
 
-def _walk_garbage(heap: Heap, newest: list[object], deadline: float) -> range:
+def _walk_garbage(heap: Heap, deadline: float) -> range:
     """Where the garbage is in the heap."""
     first = len(heap.objects)
-    for value in garbage.among(newest, heap.ledger.marks):
+    for value in garbage.find(heap.ledger.marks):
         heap.add_stray(value)
     span = range(first, len(heap.objects))
     cut = set(heap.cut)
@@ -125,15 +120,10 @@ def _walk_garbage(heap: Heap, newest: list[object], deadline: float) -> range:
 
 
 def _garbage(heap: Heap, span: range) -> Garbage:
-    classes = {id(type(heap.objects[index])): type(heap.objects[index]) for index in span}
-    counts = Counter(id(type(heap.objects[index])) for index in span)
-
-    def rank(key: int) -> tuple[bool, bool, int]:
-        owner = origin.of_class(classes[key])
-        return owner == origin.USER, owner != origin.PYTHON, counts[key]
-
-    size = sum(heap.sizes[index] for index in span)
-    if not counts:
-        return Garbage(size)
-    commonest = classes[max(counts, key=rank)]
-    return Garbage(size, peek.class_name(commonest), origin.of_class(commonest))
+    types = [type(heap.objects[index]) for index in span]
+    classes = {id(cls): cls for cls in types}
+    counts = {
+        (peek.class_name(classes[key]), origin.of_class(classes[key])): count
+        for key, count in Counter(map(id, types)).most_common(_GARBAGE_CLASSES)
+    }
+    return Garbage(sum(heap.sizes[index] for index in span), Counter(counts))

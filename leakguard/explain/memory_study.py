@@ -11,7 +11,7 @@ from leakguard.explain.evidence import Interval, Snapshot
 from leakguard.explain.gauges import MallocFlow, Rises
 from leakguard.explain.heap import COARSE, FINE
 from leakguard.explain.holder import holder_at, reading_at
-from leakguard.explain.levels import Levels, read_levels
+from leakguard.explain.levels import Levels, baseline, read_levels
 from leakguard.explain.tracer import Gauge, Tracer
 
 _GROWTH_BETWEEN_LOOKS = 1.5 * 2**20
@@ -48,7 +48,8 @@ class MemoryStudy:
         if self._retry and not is_last:
             self._snapshots.clear()
             self._sample_above, self._retry = COARSE, False
-        rise = self._rise()
+        before_look = read_levels()
+        rise = self._rise(before_look)
         with look.pause():
             result, gauges = self._look(iteration, rise, is_last)
         if isinstance(result, Answer):
@@ -59,7 +60,7 @@ class MemoryStudy:
             self._span *= 2
         elif result is not None:
             return result
-        self._after_look = read_levels()
+        self._after_look = baseline(before_look, read_levels())
         self._tracer.start(gauges)
         return None
 
@@ -67,8 +68,7 @@ class MemoryStudy:
         self._stop_tracing()
         self._snapshots.clear()
 
-    def _rise(self) -> Levels:
-        now = read_levels()
+    def _rise(self, now: Levels) -> Levels:
         if not self._snapshots:
             return now - now
         return self._snapshots[-1].rise + (now - self._after_look)

@@ -27,7 +27,8 @@ from leakguard.explain import origin, pages, peek
 _HEADER = 16  # The collector's header, or the allocator's rounding.
 _PAGED = 64 * 1024  # A smaller buffer is taken to be resident.
 _TENSOR = 400  # TensorImpl, StorageImpl and their alignment, which no API reports.
-_OBJECT_ARRAY_ITEMS = 50_000
+_OPERATION = 2000  # A node of a TensorFlow graph, which lives in C++.
+_OBJECT_ARRAY_ITEMS = 2_000_000
 _ABOUT_CODE = (
     "typing",
     "inspect",
@@ -76,6 +77,11 @@ def reader_for(cls: type, ledger: Ledger) -> Reader:
         return _tensor_reader(ledger)
     if "tensorflow.EagerTensor" in names:
         return _forgiving(_eager_bytes), gc.get_referents
+    if "tensorflow.Graph" in names:
+        return (
+            lambda graph: own(graph) + _OPERATION * (graph_operations(graph) or 0),
+            gc.get_referents,
+        )
     if "mmap.mmap" in names:
         return _forgiving(lambda mapped: _mapped_bytes(mapped, ledger)), None
     if "_io.StringIO" in names:
@@ -121,6 +127,11 @@ def tensor_field(tensor: Any, name: str) -> Any:
     torch = sys.modules["torch"]
     with torch._C.DisableTorchFunction():
         return torch._C.TensorBase.__dict__[name].__get__(tensor)
+
+
+def graph_operations(graph: Any) -> int | None:
+    """None for the graph of a `tf.function`, which may be half built or dismantled."""
+    return int(graph.version) if peek.class_name(type(graph)) == "Graph" else None
 
 
 def _nothing(_: object) -> int:

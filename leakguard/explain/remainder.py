@@ -2,8 +2,9 @@
 
 import gc
 import os
+from collections import Counter
 
-from leakguard.explain import tf_state
+from leakguard.explain import origin, tf_state
 from leakguard.explain.cause import Cause
 from leakguard.explain.evidence import PYTHON_BLOCK, Interval
 from leakguard.explain.look import Garbage
@@ -65,15 +66,21 @@ def cause_of(kind: Kind, site: Site | None) -> Cause:
     )
 
 
-def garbage_cause(garbage: Garbage) -> Cause:
+def garbage_cause(garbage: Garbage, earlier: Garbage | None = None) -> Cause:
+    added = garbage.classes - (earlier.classes if earlier else Counter())
+    name, owner = max(
+        added,
+        key=lambda cls: (cls[1] == origin.USER, cls[1] != origin.PYTHON, added[cls]),
+        default=("Python", origin.PYTHON),
+    )
     if gc.isenabled() and gc.get_threshold()[0]:
         cure = "or call gc.collect() every few iterations"
     else:
         cure = "or turn the collector back on with gc.enable()"
     return Cause(
         kind="garbage",
-        description=f"uncollected reference cycles through {garbage.class_name} objects",
-        owner=garbage.owner,
+        description=f"uncollected reference cycles that hold {name} objects",
+        owner=origin.USER if owner == origin.USER else None,
         advice=f"break the cycle, with a weakref for the reference that points back, {cure}",
         bytes_now=round(garbage.size),
     )

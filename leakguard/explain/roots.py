@@ -3,10 +3,10 @@
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from leakguard.explain import origin, peek
+from leakguard.explain import frames, origin, peek
 from leakguard.explain.heap import Root
 
 _WRAPPERS = frozenset(("gymnasium.Wrapper", "gymnasium.VectorWrapper", "gym.Wrapper"))
@@ -40,8 +40,8 @@ def preferred(named: Mapping[str, object]) -> Iterator[Root]:
         yield Root(name, value, origin.USER if owner == origin.PYTHON else owner)
 
 
-def discover(running: list[tuple[FrameType, dict[str, object]]]) -> Roots:
-    """Module globals, class variables and the given frames' variables."""
+def discover() -> Roots:
+    """Module globals, class variables and the locals of running frames."""
     roots = Roots()
     known: set[int] = set()
 
@@ -97,13 +97,13 @@ def discover(running: list[tuple[FrameType, dict[str, object]]]) -> Roots:
             roots.libraries.append(Root(name, namespace, owner, is_namespace=True))
 
     variables: list[Root] = []
-    for frame, held in running:
+    for frame in frames.running():
         owner = origin.of_file(frame.f_code.co_filename)
         if owner == origin.USER:
             roots.user_code.append(frame.f_code)
             loose.append(frame.f_globals)
         prefix = "" if owner == origin.USER else f"{frame.f_code.co_name}.<locals>."
-        for name, value in held.items():
+        for name, value in frames.local_variables(frame).items():
             root = Root(prefix + name, value, owner)
             (variables if owner == origin.USER else roots.libraries).append(root)
     while loose:

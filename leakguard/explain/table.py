@@ -32,6 +32,8 @@ class Entry:
     name: str | None = None
     """The attribute or variable that holds it; None for an item of a container."""
     sampled: bool = False
+    estimated: float = 0
+    """The part of `size` that rests on samples further down, where no longer path shows them."""
     cut: bool = False
 
 
@@ -83,10 +85,10 @@ def tabulate(
                 if id(cls) not in lineages:
                     lineages[id(cls)] = peek.lineage(cls)
             fills = [fill_of(value, lineages[id(type(value))]) for value in values]
-            entries[pending.path] = _entry(heap, pending, fills)
+            below = list(_below(heap, pending, fills, least)) if pending.depth < _MAX_DEPTH else []
+            entries[pending.path] = _entry(heap, pending, fills, is_leaf=not below)
             places[pending.path] = pending.indexes
-            if pending.depth < _MAX_DEPTH:
-                queue += _below(heap, pending, fills, least)
+            queue += below
     return Table(entries, partial=bool(heap.cut)), places
 
 
@@ -94,7 +96,7 @@ def _reserved(heap: Heap, index: int) -> float:
     return float(heap.sizes[index] + heap.untouched.get(index, 0))
 
 
-def _entry(heap: Heap, pending: _Pending, fills: list[Fill]) -> Entry:
+def _entry(heap: Heap, pending: _Pending, fills: list[Fill], is_leaf: bool) -> Entry:
     indexes = pending.indexes
     counts = [fill.count for fill in fills if fill.count is not None]
     limits = [fill.limit for fill in fills if fill.limit is not None]
@@ -108,6 +110,7 @@ def _entry(heap: Heap, pending: _Pending, fills: list[Fill]) -> Entry:
         objects=len(indexes),
         name=pending.edge.name,
         sampled=any(index in heap.sampled for index in indexes),
+        estimated=sum(heap.estimated.get(index, 0) for index in indexes) if is_leaf else 0,
         cut=any(index in heap.cut for index in indexes),
     )
 

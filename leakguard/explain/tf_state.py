@@ -41,7 +41,7 @@ def definition(function: object) -> Place | None:
 
 def retracing_advice(function: object) -> str:
     """Name the argument that differs between the last two traces."""
-    signatures = [key[1] for key in list(traces(function))[-2:]]
+    signatures = [key[1] for key in traces(function)[-2:]]
     if len(signatures) == 2:
         old, new = (signature.parameters for signature in signatures)
         for name, parameter in new.items():

@@ -47,7 +47,7 @@ class Tracer:
 
     def start(self, gauges: Sequence[Gauge]) -> None:
         self.stop()
-        if not gauges or sys.gettrace() is not None:
+        if not gauges or sys.gettrace() is not None or not _hide_from_torch_compile():
             return
         self._gauges = list(gauges)
         self._ends_at = self.seconds_spent + _BUDGET
@@ -100,6 +100,20 @@ class Tracer:
 
     def _read(self) -> None:
         self._gauges = [gauge for gauge in self._gauges if gauge.read(self._site)]
+
+
+def _hide_from_torch_compile() -> bool:
+    """Inside a compiled function, dynamo would compile the hook and all that it calls."""
+    if "torch" not in sys.modules:
+        return True
+    try:
+        eval_frame = sys.modules["torch"]._C._dynamo.eval_frame
+        skip = eval_frame._FrameAction.SKIP
+        strategy = eval_frame._FrameExecStrategy(skip, skip)
+        eval_frame.set_code_exec_strategy(Tracer._on_event.__code__, strategy)
+    except (AttributeError, TypeError):
+        return False
+    return True
 
 
 def _is_traced(frame: FrameType) -> bool:

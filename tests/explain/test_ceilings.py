@@ -75,7 +75,22 @@ class Lru(OrderedDict):
             self.popitem(last=False)
 
 
-@pytest.mark.parametrize("make", [Ring, Popping, Sliced, Counted, Refusing, Lru])
+class Keyed:
+    def __init__(self):
+        self.capacity, self.items, self.seen = 100, {}, 0
+
+    def add(self):
+        self.items[self.seen % self.capacity] = block()
+        self.seen += 1
+
+
+def test_slots_that_were_made_ahead():
+    slots, positions = [None] * 100, iter(range(100))
+    cause = only_cause(lambda: slots.__setitem__(next(positions), block()), {"slots": slots})
+    assert cause.bytes_when_full == pytest.approx(100 * MIB, rel=0.01)
+
+
+@pytest.mark.parametrize("make", [Keyed, Ring, Popping, Sliced, Counted, Refusing, Lru])
 def test_a_container_that_its_owner_keeps_short(make):
     buffer = make()
     cause = only_cause(buffer.add, {"buffer": buffer})

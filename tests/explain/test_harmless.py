@@ -151,3 +151,21 @@ def test_no_large_library_is_imported():
     )
     output = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert output.stdout == "history\nset()\n", output.stderr
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="3.10 copies the locals of traced frames")
+def test_a_generators_old_values_are_not_kept():
+    def batches():
+        while True:
+            batch = Token()
+            batch.data = block()
+            yield weakref.ref(batch)
+
+    source, history, made = batches(), [], []
+
+    def iterate():
+        made.append(next(source))
+        history.append(block())
+        assert sum(reference() is not None for reference in made) == 1
+
+    assert only_cause(iterate, {"source": source, "history": history}).holder == "history"

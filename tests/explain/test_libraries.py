@@ -121,6 +121,30 @@ def test_a_graph_too_long_to_visit():
     assert cause.source_text == 'stats["total"] += loss'
 
 
+def test_small_tensors_in_a_long_deque_leave_nothing_to_blame_on_native_code():
+    replay = deque(maxlen=100_000)
+    cause = only_cause(
+        lambda: replay.extend((torch.ones(4), torch.tensor(1)) for _ in range(1000)),
+        {"replay": replay},
+    )
+    assert cause.bytes_when_full == pytest.approx(90e6, rel=0.15)
+
+
+def test_torch_compile_does_not_compile_the_tracer():
+    kept, graphs = [], []
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    def forward(values):
+        values = values.cos()
+        torch._dynamo.graph_break()
+        return values * 2
+
+    forward(torch.ones(MIB // 4))
+    frames = torch._dynamo.utils.counters["frames"]["total"]
+    only_cause(lambda: kept.append(forward(torch.ones(MIB // 4))), {"kept": kept})
+    assert (len(graphs), torch._dynamo.utils.counters["frames"]["total"]) == (2, frames)
+
+
 def test_figures_that_are_never_closed():
     pytest.importorskip("matplotlib").use("Agg")
     plt = pytest.importorskip("matplotlib.pyplot")

@@ -2,6 +2,8 @@ import ctypes
 import gc
 import os
 import sqlite3
+import subprocess
+import sys
 import weakref
 from collections import deque
 
@@ -97,3 +99,24 @@ def test_garbage_is_named_and_left_uncollected():
     assert "gc.enable()" in cause.advice
     assert first() is not None
     assert not gc.isenabled()
+
+
+def test_freed_memory_that_the_allocator_keeps():
+    """In a fresh process, since free blocks that earlier tests left would be used first."""
+    program = """if True:
+        import ctypes, itertools
+        from tests.explain.looking import only_cause
+        from tests.explain.test_remainder import libc
+        counts = itertools.count(20, 20)
+
+        def iterate():
+            count = next(counts)
+            blocks = [ctypes.memset(libc.malloc(60_000), 1, 60_000) for _ in range(count)]
+            libc.malloc(100_000 + count)  # It stays on top, so the heap cannot shrink.
+            for address in blocks:
+                libc.free(address)
+
+        print(only_cause(iterate).kind)
+    """
+    output = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert output.stdout == "allocator\n", output.stderr
