@@ -1,5 +1,6 @@
 """Runs a case's RLlib algorithm with the guard attached, as cheaply as RLlib allows."""
 
+from abc import ABCMeta
 from collections.abc import Iterator
 
 import gymnasium as gym
@@ -10,6 +11,7 @@ from ray.rllib.algorithms.callbacks import make_multi_callbacks
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
+from ray.rllib.utils.replay_buffers import MultiAgentPrioritizedReplayBuffer
 
 from benchmarks.corpus.harness import Run
 from leakguard.bridge.embedded import embedded_ray
@@ -25,6 +27,15 @@ class WideCartPole(gym.ObservationWrapper):
 
     def observation(self, observation: np.ndarray) -> np.ndarray:
         return np.tile(observation, 1024)
+
+
+class _SearchableClass(ABCMeta):
+    def __contains__(cls, text: str) -> bool:
+        return text in cls.__name__
+
+
+class OldStackBuffer(MultiAgentPrioritizedReplayBuffer, metaclass=_SearchableClass):
+    """Ray 2.61's old stack turns a buffer's name into its class, and then searches it as text."""
 
 
 def small(config: AlgorithmConfig, old_stack: bool = False) -> AlgorithmConfig:
@@ -48,7 +59,7 @@ def small_ppo(old_stack: bool = False) -> AlgorithmConfig:
 
 def small_dqn(capacity: int, old_stack: bool = False) -> AlgorithmConfig:
     """DQN with observations of 16 KiB, so that an iteration stores 1 MiB of them."""
-    buffer = "MultiAgentPrioritizedReplayBuffer" if old_stack else "PrioritizedEpisodeReplayBuffer"
+    buffer = OldStackBuffer if old_stack else "PrioritizedEpisodeReplayBuffer"
     return (
         small(DQNConfig(), old_stack)
         .environment(WideCartPole)

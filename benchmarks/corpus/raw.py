@@ -24,7 +24,11 @@ class RawMemory:
         for child in own.children(recursive=True) if self._with_workers else ():
             with suppress(psutil.Error, OSError):
                 title = "".join(child.cmdline()[:1]).partition(".")[0].strip()
-                if title.startswith("ray::") and title != "ray::IDLE" and not title.endswith("Agent"):
+                if (
+                    title.startswith("ray::")
+                    and title != "ray::IDLE"
+                    and not title.endswith("Agent")
+                ):
                     self._read(child, f"{title} {child.pid}", iteration)
         self._next = time.monotonic() + SECONDS_BETWEEN_READINGS
 
