@@ -5,7 +5,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
-from types import AsyncGeneratorType, CoroutineType, FunctionType, GeneratorType, MethodType
+from types import (
+    AsyncGeneratorType,
+    CoroutineType,
+    FrameType,
+    FunctionType,
+    GeneratorType,
+    MethodType,
+)
 from typing import Any
 
 from leakguard.explain import frames, peek
@@ -45,7 +52,7 @@ def edges(value: Any, wanted: set[int], is_namespace: bool) -> Iterator[tuple[Ed
             yield Edge(f".<locals>.{name}", name), held
     if type(value) is not FunctionType or value.__dict__:
         for name, held in peek.attributes(value):
-            if id(held) in wanted:
+            if id(held) in wanted and type(held) is not FrameType:
                 yield _attribute(name), held
     if type(value) is MethodType:
         yield Edge(".__self__"), value.__self__

@@ -50,7 +50,9 @@ class Interval:
 
     @property
     def grown(self) -> float:
-        return max(self.rise.private or 0, self.in_use or 0)
+        """Old garbage that happens to be collected now does not hide a leak."""
+        collected = max(0, -(self.garbage or 0))
+        return max(0, self.rise.private or 0, (self.in_use or 0) + collected)
 
 
 def between(before: Snapshot, after: Snapshot) -> Interval:
@@ -70,7 +72,8 @@ def suspects(intervals: list[Interval], table: Table) -> dict[str, Change]:
     totals = {}
     for path, entry in table.entries.items():
         total = sum((interval.changes.get(path, _NOTHING) for interval in intervals), _NOTHING)
-        noise = 0 if total.count else _SAMPLING_NOISE * entry.estimated
+        estimated = sum(sampled.size for sampled in entry.samples.values())
+        noise = _SAMPLING_NOISE * estimated if entry.count and not total.count else 0
         if total.size > noise:
             totals[path] = total
     largest = sorted(totals, key=lambda path: -totals[path].size)[:_MAX_SUSPECTS]

@@ -37,7 +37,10 @@ def local_variables(frame: FrameType) -> dict[str, object]:
     variables = dict(view)
     # Before Python 3.13, reading f_locals leaves a copy in the frame that keeps every value alive.
     # It is emptied unless the function uses it too, or a trace function is about to write it back.
-    if type(view) is dict and _READS_LOCALS.isdisjoint(code.co_names) and not _may_be_traced(frame):
+    probe: dict[str, object] = {}
+    is_ours_alone = sys.getrefcount(view) == sys.getrefcount(probe) + 1
+    is_unused = is_ours_alone or _READS_LOCALS.isdisjoint(code.co_names)
+    if type(view) is dict and is_unused and not _may_be_traced(frame):
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             view.pop(name, None)
         # With the copy empty this writes nothing. It tells Python not to refill it for a tracer.

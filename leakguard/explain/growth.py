@@ -78,6 +78,8 @@ def _change(then: Entry, now: Entry) -> Change:
     if then.cut or now.cut or (added and (then.sampled or now.sampled)):
         return Change(basis.size * part, basis.untouched * part, basis.graph * part, added)
     size = now.size - then.size
-    if added and then.estimated and now.estimated:
-        size += basis.estimated * part - (now.estimated - then.estimated)
+    for address in then.samples.keys() & now.samples.keys():
+        old, new = then.samples[address], now.samples[address]
+        if new.length != old.length:
+            size += (new.length - old.length) * new.size / new.length - (new.size - old.size)
     return Change(size, now.untouched - then.untouched, now.graph - then.graph, added)

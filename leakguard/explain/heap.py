@@ -3,6 +3,7 @@
 import gc
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count, islice
@@ -18,6 +19,7 @@ FINE = 4096
 COARSE = 64
 """The same, for libraries, and for a heap that could not be walked in time."""
 
+_DEEPEST = 64  # No path is longer.
 _ROOM = MAX_OBJECTS + 100_000
 
 
@@ -28,6 +30,12 @@ class Root:
     owner: str
     is_namespace: bool = False
     """The value is the dict of a module or class, so its keys are attribute names."""
+
+
+@dataclass(frozen=True, slots=True)
+class Sampled:
+    length: int
+    size: float
 
 
 class Heap:
@@ -45,8 +53,8 @@ class Heap:
         self.graph_bytes: dict[int, float] = {}
         self.with_graph: list[int] = []
         self.sampled: set[int] = set()
-        self.estimated: dict[int, float] = {}
-        """The bytes below an object that rest on a sample."""
+        self.samples: dict[int, dict[int, Sampled]] = defaultdict(dict)
+        """The sampled containers at or below an object, by id."""
         self.cut: set[int] = set()
         """Objects that have something unmeasured below them."""
         self._first_child: Any = _column("i")
@@ -137,11 +145,13 @@ class Heap:
             if parent >= 0:
                 sizes[parent] += sizes[index]
         for index in self.sampled:
-            if not self.weights[index]:
-                self.estimated[index] = sum(sizes[child] for child in self.children(index))
-        for column in (self.untouched, self.graph_bytes, self.estimated):
+            length = peek.length(self.objects[index])
+            if length and not self.weights[index]:
+                for holder in (index, *islice(self.ancestors(index), _DEEPEST)):
+                    self.samples[holder][id(self.objects[index])] = Sampled(length, sizes[index])
+        for column in (self.untouched, self.graph_bytes):
             for index, size in list(column.items()):
-                for ancestor in islice(self.ancestors(index), 64):
+                for ancestor in islice(self.ancestors(index), _DEEPEST):
                     column[ancestor] = column.get(ancestor, 0) + size
         for index in list(self.cut):
             for ancestor in self.ancestors(index):

@@ -2,14 +2,14 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from types import CellType, FrameType, FunctionType
 
 from leakguard.explain import origin, peek, roots
 from leakguard.explain.edges import ANY_ITEM, Edge, edges
 from leakguard.explain.fill import Fill, fill_of
-from leakguard.explain.heap import Heap
+from leakguard.explain.heap import Heap, Sampled
 
 _MAX_PATHS = 12_000
 _MAX_DEPTH = 24
@@ -32,8 +32,8 @@ class Entry:
     name: str | None = None
     """The attribute or variable that holds it; None for an item of a container."""
     sampled: bool = False
-    estimated: float = 0
-    """The part of `size` that rests on samples further down, where no longer path shows them."""
+    samples: Mapping[int, Sampled] = field(default_factory=dict)
+    """The sampled containers at or below it that no longer path shows."""
     cut: bool = False
 
 
@@ -110,7 +110,11 @@ def _entry(heap: Heap, pending: _Pending, fills: list[Fill], is_leaf: bool) -> E
         objects=len(indexes),
         name=pending.edge.name,
         sampled=any(index in heap.sampled for index in indexes),
-        estimated=sum(heap.estimated.get(index, 0) for index in indexes) if is_leaf else 0,
+        samples={
+            address: sampled
+            for index in (indexes if is_leaf else ())
+            for address, sampled in heap.samples.get(index, {}).items()
+        },
         cut=any(index in heap.cut for index in indexes),
     )
 

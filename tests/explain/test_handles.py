@@ -38,6 +38,7 @@ def test_bare_descriptors_have_a_line_and_no_holder():
     assert cause.source_text.startswith("numbers.append(")
 
 
+@pytest.mark.usefixtures("whole_heap")
 def test_threads():
     done = threading.Event()
 

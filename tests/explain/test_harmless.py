@@ -119,6 +119,7 @@ def test_other_threads_may_change_the_heap():
     assert (causes[0].holder, errors) == ("history", [])
 
 
+@pytest.mark.usefixtures("whole_heap")
 def test_our_own_objects_are_never_blamed():
     ours = Rises(int)
     ours.kept = []
@@ -126,6 +127,7 @@ def test_our_own_objects_are_never_blamed():
     assert [cause.holder for cause in causes if cause.holder] == []
 
 
+@pytest.mark.usefixtures("whole_heap")
 def test_a_heap_beyond_the_box_gives_a_partial_answer(monkeypatch):
     monkeypatch.setattr("leakguard.explain.heap.MAX_OBJECTS", 20_000)
     history = []

@@ -145,6 +145,7 @@ def test_torch_compile_does_not_compile_the_tracer():
     assert (len(graphs), torch._dynamo.utils.counters["frames"]["total"]) == (2, frames)
 
 
+@pytest.mark.usefixtures("whole_heap")
 def test_figures_that_are_never_closed():
     pytest.importorskip("matplotlib").use("Agg")
     plt = pytest.importorskip("matplotlib.pyplot")
@@ -161,6 +162,7 @@ def test_figures_that_are_never_closed():
     assert cause.source_text == "figure = plt.figure()"
 
 
+@pytest.mark.usefixtures("whole_heap")
 def test_a_tf_function_that_is_traced_for_each_python_value():
     tf = pytest.importorskip("tensorflow")
     steps = iter(range(10**6))

@@ -55,11 +55,13 @@ def test_a_leaking_env_beside_a_filling_replay_buffer():
     ).causes
     filling, leak = sorted(causes, key=lambda cause: cause.holder)
     assert (filling.holder, filling.owner) == ("buffer", "ray")
-    assert filling.bytes_when_full == pytest.approx(10_000 * 32 * KIB * 17 / 16, rel=0.05)
+    # Each episode of 16 steps has 17 observations, and its own copy of the observation space.
+    assert filling.bytes_when_full == pytest.approx(10_000 / 16 * (17 + 4) * 32 * KIB, rel=0.05)
     assert (leak.holder, leak.bytes_when_full) == ("env.unwrapped.history", None)
     assert leak.source_text == "self.history.append(frame.copy())"
 
 
+@pytest.mark.usefixtures("whole_heap")
 def test_an_endless_episode():
     runner = env_runner(length=10**9, records=False)
     cause = only_cause(lambda: sample_episodes(runner), {"env_runner": runner})
