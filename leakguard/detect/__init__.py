@@ -6,9 +6,9 @@ from leakguard.detect.process import ProcessJudge
 from leakguard.detect.scale import (
     DRIVER_BYTES,
     GPU_BYTES,
+    PRIVATE_BYTES,
     RESULT_BYTES,
     RESULT_KEYS,
-    SHM_FILES,
     Scale,
 )
 from leakguard.detect.series import Growth, SeriesJudge
@@ -16,9 +16,9 @@ from leakguard.detect.series import Growth, SeriesJudge
 __all__ = [
     "DRIVER_BYTES",
     "GPU_BYTES",
+    "PRIVATE_BYTES",
     "RESULT_BYTES",
     "RESULT_KEYS",
-    "SHM_FILES",
     "BufferFill",
     "Filling",
     "Forecast",

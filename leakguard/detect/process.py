@@ -5,7 +5,7 @@ from math import inf
 
 from leakguard.detect.buffer import BufferAccount, BufferFill, Filling
 from leakguard.detect.history import History
-from leakguard.detect.scale import DESCRIPTORS, LIVE_BYTES, PRIVATE_BYTES, THREADS, Scale
+from leakguard.detect.scale import DESCRIPTORS, LIVE_BYTES, PRIVATE_BYTES, SHM_FILES, THREADS, Scale
 from leakguard.detect.series import Growth, SeriesJudge
 from leakguard.detect.trend import slope
 from leakguard.records.sample import Sample
@@ -15,7 +15,7 @@ _BYTES_PER_BLOCK = 32
 
 # For each second signal, the most bytes of growth that one unit of it can speak for.
 _WITNESSES = {"malloc_bytes": 4.0, "python_blocks": 512.0, "tensors": inf}
-_SIGNALS = ("private_bytes", "descriptors", "threads", *_WITNESSES)
+_SIGNALS = ("private_bytes", "descriptors", "threads", "shm_files", *_WITNESSES)
 
 
 class _Memory(SeriesJudge):
@@ -54,6 +54,7 @@ class ProcessJudge:
         self._counts = {
             "descriptors": SeriesJudge("descriptors", DESCRIPTORS),
             "threads": SeriesJudge("threads", THREADS),
+            "shm_files": SeriesJudge("shm_files", SHM_FILES),
         }
         self._witnesses = {name: History() for name in _WITNESSES}
         self._buffer = BufferAccount()

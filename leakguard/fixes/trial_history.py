@@ -7,6 +7,7 @@ stand-ins read back the part that is asked for.
 
 import os
 import pickle
+import sys
 import tempfile
 import weakref
 import zlib
@@ -14,6 +15,16 @@ from array import array
 from collections.abc import Iterator, KeysView, Mapping, MutableMapping
 from itertools import accumulate
 from typing import Any
+
+
+def with_shared_keys(value: Any) -> Any:
+    """Each result is unpickled with key strings of its own, though all trials have the same."""
+    if type(value) is not dict:
+        return value
+    return {
+        sys.intern(key) if type(key) is str else key: with_shared_keys(item)
+        for key, item in value.items()
+    }
 
 
 class _Layout(dict[Any, int]):

@@ -1,9 +1,10 @@
 """One growing signal of one process: when to look inside, and what the look makes of it."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
-from leakguard.detect import Growth
+from leakguard.detect import PRIVATE_BYTES, Growth
 from leakguard.explain import Cause, Explanation, Inquiry
 from leakguard.failsafe import Fuse
 from leakguard.guard.outlook import Claim
@@ -18,6 +19,10 @@ _SHARE_OF_TIME = 0.015
 _SECONDS_ON_CREDIT = 15.0
 _ITERATIONS_BETWEEN_LOOKS = 50
 _EMPTY_LOOKS_TO_REPORT = 3
+_LONG = 20
+_MAKES_FILES = re.compile(
+    r"share|shm|open\(|mmap|memmap|save|dump|write|tofile|temp", re.IGNORECASE
+)
 
 
 class Looks:
@@ -104,7 +109,9 @@ class Case:
         if self._explanation is None:
             urgent = self._empty_looks < _EMPTY_LOOKS_TO_REPORT
         else:
+            young = any(_is_suspect(cause) and not _is_old(cause) for cause in self.causes)
             urgent = waited >= 5 and self._is_outdated(sample, growth)
+            urgent |= young and waited >= _LONG * self._answers
         routine = waited >= _ITERATIONS_BETWEEN_LOOKS << min(self._answers, 30)
         return (urgent or routine) and self._looks.affordable(sample, urgent)
 
@@ -124,24 +131,63 @@ class Case:
         since = (cause.bytes_per_iteration or 0) * (sample.iteration - self._looked_at)
         return round(cause.bytes_when_full - (cause.bytes_now or 0) - since)
 
-    def claims(self, sample: Sample, growth: Growth, has_buffer: bool) -> list[Claim]:
+    def claims(self, sample: Sample, growth: Growth) -> list[Claim]:
         """None until the look has answered: what it finds may have a ceiling."""
-        if (explanation := self._explanation) is None:
+        if self._signal == "shm_files":
+            return self._claims(sample, growth, filter(_makes_files, self.causes))
+        if self._explanation is None:
             blind = self._looks.fuse.blown or self._empty_looks >= _EMPTY_LOOKS_TO_REPORT
             return [claim_of(_unexplained(sample, growth), growth)] if blind else []
-        total = sum(cause.share or 0 for cause in explanation.causes)
+        return self._claims(sample, growth, self.causes)
+
+    def claims_beside_buffer(self, sample: Sample, growth: Growth, proven: bool) -> list[Claim]:
+        """For a process with a replay buffer, which has a finding of its own.
+
+        Growth is `proven` if it is more than the buffer could take. If it is not, only a holder
+        that the look shows to have been growing for long counts.
+        """
+        if self._explanation is None:
+            return self.claims(sample, growth) if proven else []
+        causes = [cause for cause in self.causes if not _is_buffer(cause)]
+        if not proven:
+            causes = [cause for cause in causes if _is_suspect(cause) and _is_old(cause)]
+        return self._claims(sample, growth, causes, own_rates=True)
+
+    def _claims(
+        self, sample: Sample, growth: Growth, causes: Iterable[Cause], own_rates: bool = False
+    ) -> list[Claim]:
+        if (explanation := self._explanation) is None:
+            return []
+        total = sum(cause.share or 0 for cause in self.causes)
         claims = []
-        for cause in explanation.causes:
-            if has_buffer and cause.owner == "ray" and cause.bytes_when_full is not None:
-                continue  # The replay buffer, which has a finding of its own.
-            part = cause.share / total if cause.share else 1 / len(explanation.causes)
-            if has_buffer and cause.bytes_per_iteration:
-                # The judged growth leaves the buffer out, and the look's shares do not.
-                part = cause.bytes_per_iteration / (self._rate_then or growth.per_iteration)
+        for cause in causes:
+            part = cause.share / total if cause.share else 1 / len(self.causes)
+            if own_rates and cause.bytes_per_iteration:
+                part = cause.bytes_per_iteration / growth.per_iteration
             claim = claim_of(_explained(sample, cause, explanation), growth, part)
             to_go = self._bytes_to_go(cause, sample)
             claims.append(claim if to_go is None else replace(claim, bytes_to_go=max(to_go, 0)))
         return claims
+
+
+def _makes_files(cause: Cause) -> bool:
+    """All processes share /dev/shm, and another's file can appear while any line here runs."""
+    return bool(_MAKES_FILES.search(cause.source_text or ""))
+
+
+def _is_buffer(cause: Cause) -> bool:
+    return "replay_buffer" in (cause.holder or "") and cause.owner == "ray"
+
+
+def _is_suspect(cause: Cause) -> bool:
+    rate = cause.bytes_per_iteration or 0
+    return cause.holder is not None and cause.owner != "ray" and rate >= PRIVATE_BYTES.per_iteration
+
+
+def _is_old(cause: Cause) -> bool:
+    """It holds as much as the detector would need to have seen it gain."""
+    least = max(PRIVATE_BYTES.rise, _LONG * (cause.bytes_per_iteration or 0))
+    return (cause.bytes_now or 0) >= least
 
 
 def claim_of(finding: Finding, growth: Growth, part: float = 1.0) -> Claim:

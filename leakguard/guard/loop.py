@@ -1,6 +1,7 @@
 """`Guard`: the guard for any loop."""
 
 import sys
+from functools import partial
 from typing import Any
 
 from leakguard.failsafe import Fuse
@@ -49,9 +50,7 @@ class Guard:
             run = self._run = self._fuse(_Run, self.settings)
             if run is None:
                 return {}
-        run.iteration += 1
-        if run.pacer.due():
-            self._fuse(run.pacer.run, run.sample)
+        run.pacer.step()
         return run.metrics.copy()
 
     @property
@@ -67,10 +66,9 @@ class Guard:
 
 class _Run:
     def __init__(self, settings: Settings) -> None:
-        self.iteration = 0
         self.closed = False
         self.metrics: Metrics = {}
-        self.pacer = Pacer()
+        self.pacer = Pacer(partial(Fuse("the guard"), self._sample))
         self._gpu = gpu_visible()
         ray = sys.modules.get("ray")
         under_ray = ray is not None and ray.is_initialized()
@@ -81,8 +79,8 @@ class _Run:
             settings, folder, "loop", lambda: announcer.update(self.journal.ledger.all())
         )
 
-    def sample(self) -> None:
-        reading = self._watcher.step(self.iteration)
+    def _sample(self) -> None:
+        reading = self._watcher.step(self.pacer.steps)
         self.journal.record(reading)
         sample = reading.sample
         self.metrics = {
@@ -97,6 +95,7 @@ class _Run:
         self.closed = True
         self.journal.conclude(self._watcher.finish())
         self.journal.close()
-        watched, enough = counted(self.iteration, "iteration"), self.iteration >= READINGS_TO_TELL
+        steps = self.pacer.steps
+        watched, enough = counted(steps, "iteration"), steps >= READINGS_TO_TELL
         findings = self.journal.ledger.all()
         say(summary(findings, watched, enough, self.journal.where(findings)))

@@ -2,31 +2,32 @@
 
 import time
 from collections.abc import Callable
-from typing import TypeVar
 
-T = TypeVar("T")
-
-FREE_STEPS = 512
+FREE_STEPS = 320
+_SAMPLES_A_DOUBLING = 64
 _IDLE_PER_BUSY = 200
 
 
 class Pacer:
-    def __init__(self) -> None:
-        self._steps = 0
+    """Every step is sampled at first. Later ones are sampled as often as 0.5% of the time allows,
+    and in any case a few dozen times while the count of steps doubles."""
+
+    def __init__(self, sample: Callable[[], object]) -> None:
+        self.steps = 0
+        self._sample = sample
         self._cost = 0.0
-        self._next = 0.0
+        self._next_step = 0.0
+        self._next_time = 0.0
 
-    def due(self) -> bool:
-        return time.monotonic() >= self._next
-
-    def run(self, step: Callable[[], T]) -> T:
+    def step(self) -> None:
+        self.steps += 1
         started = time.monotonic()
-        try:
-            return step()
-        finally:
-            ended = time.monotonic()
-            # The lesser of two, so that one look at the heap does not stop the sampling.
-            cost, self._cost = min(ended - started, self._cost), ended - started
-            self._steps += 1
-            if self._steps >= FREE_STEPS:
-                self._next = ended + min(_IDLE_PER_BUSY * cost, 5.0)
+        if self.steps < self._next_step and started < self._next_time:
+            return
+        self._sample()
+        ended = time.monotonic()
+        # The lesser of two, so that one look at the heap does not stop the sampling.
+        cost, self._cost = min(ended - started, self._cost), ended - started
+        if self.steps >= FREE_STEPS:
+            self._next_step = self.steps * 2 ** (1 / _SAMPLES_A_DOUBLING)
+            self._next_time = ended + min(_IDLE_PER_BUSY * cost, 5.0)

@@ -53,12 +53,13 @@ class Watcher:
         self._revise = revise
         self._probe = ProcessProbe(process)
         self._judge = ProcessJudge()
+        # With a replay buffer: judges all growth, so that a look can find what the buffer hides.
+        self._gross_judge: ProcessJudge | None = None
         self._looks = Looks(roots)
         self._outlook = Outlook(settings.process_memory_limit, under_ray)
         self._cases: dict[str, Case] = {}
         self._recent: deque[Sample] = deque(maxlen=16)
         self._findings: dict[str, Finding] = {}
-        self._has_buffer = False
         self._verdict_fuse = Fuse(f"judging {process}")
         self._buffer_fuse = Fuse("the reading of the replay buffer")
         self._forecast_fuse = Fuse("the forecast")
@@ -90,10 +91,12 @@ class Watcher:
 
     def _examine(self, sample: Sample) -> None:
         fill = self._buffer_fuse(self._buffer.read) if self._buffer else None
-        self._has_buffer = fill is not None
+        if fill is not None:
+            self._gross_judge = self._gross_judge or ProcessJudge()
+            self._gross_judge.add(sample)
         self._judge.add(sample, fill)
         growths: dict[str, Growth | None] = {MEMORY: None} if self._graphs.suspects else {}
-        growths |= {growth.signal: growth for growth in self._judge.growths()}
+        growths |= self._growths()
         if MEMORY in self._cases:
             self._graphs.name(self._process, self._cases[MEMORY].causes)
         for signal in self._cases.keys() - growths.keys():
@@ -104,8 +107,15 @@ class Watcher:
                 self._cases[signal] = Case(signal, self._looks)
             self._cases[signal].step(sample, growth)
         if time.monotonic() - started > _NOTICEABLE_PAUSE:
-            self._judge.disturb()
+            for judge in self._judges():
+                judge.disturb()
         self._update_findings(sample)
+
+    def _judges(self) -> list[ProcessJudge]:
+        return [judge for judge in (self._gross_judge, self._judge) if judge]
+
+    def _growths(self) -> dict[str, Growth]:
+        return {growth.signal: growth for judge in self._judges() for growth in judge.growths()}
 
     def _conclude(self, last: Sample) -> None:
         for case in self._cases.values():
@@ -118,7 +128,7 @@ class Watcher:
             case.finish(self._recent[-1])
             self._graphs.name(self._process, case.causes)
         self._close_cases()
-        self._judge = ProcessJudge()
+        self._judge, self._gross_judge = ProcessJudge(), None
 
     def _close_cases(self) -> None:
         while self._cases:
@@ -140,15 +150,19 @@ class Watcher:
 
     def _claims(self, sample: Sample) -> list[Claim]:
         claims = []
-        for growth in self._judge.growths():
-            if case := self._cases.get(growth.signal):
-                has_buffer = self._has_buffer and growth.signal == MEMORY
-                claims += case.claims(sample, growth, has_buffer)
+        for signal, growth in self._growths().items():
+            if signal == MEMORY and self._gross_judge:
+                proven = growth in self._judge.growths()
+                claims += self._cases[signal].claims_beside_buffer(sample, growth, proven)
+            else:
+                claims += self._cases[signal].claims(sample, growth)
         if MEMORY in self._cases:
             self._graphs.name(self._process, self._cases[MEMORY].causes)
         claims = [claim for claim in claims if not self._graphs.speaks_for(claim.finding)]
         claims += map(self._pile_claim, self._graphs.findings(self._process))
         if self._buffer and (filling := self._judge.filling()):
+            if not any(growth.signal == MEMORY for growth in self._judge.growths()):
+                filling = _without(filling, claims)
             claims.append(self._buffer_claim(self._buffer, filling))
         return claims
 
@@ -175,6 +189,20 @@ class Watcher:
         )
         rate = filling.bytes_per_second
         return Claim(finding, rate, _roughly(rate), filling.bytes_to_go)
+
+
+def _without(filling: Filling, claims: Sequence[Claim]) -> Filling:
+    """The judge took all growth for the buffer's, and a look has since named part of it."""
+    named = sum(c.finding.bytes_per_iteration or 0 for c in claims if c.bytes_per_second)
+    if not named or filling.bytes_per_iteration <= 0:
+        return filling
+    part = max(1 - named / filling.bytes_per_iteration, 0.1)
+    return Filling(
+        part * filling.bytes_per_iteration,
+        part * filling.bytes_per_second,
+        round(part * filling.bytes_when_full),
+        round(part * filling.bytes_to_go),
+    )
 
 
 def _roughly(rate: float) -> tuple[float, float]:

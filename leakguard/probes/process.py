@@ -37,6 +37,10 @@ def read_memory() -> Memory:
     return Memory(memory.rss, memory.uss, process.num_threads())
 
 
+def _shm_files() -> int | None:
+    return len(os.listdir("/dev/shm")) if os.access("/dev/shm", os.R_OK) else None
+
+
 class ProcessProbe:
     """Takes samples. A reading that fails is None from then on, and the others go on."""
 
@@ -45,7 +49,7 @@ class ProcessProbe:
         self._started = time.monotonic()
         self._tensors = TensorCounter()
         self._psutil = psutil.Process()
-        names = ("memory", "malloc", "tensors", "descriptors", "GPU memory")
+        names = ("memory", "malloc", "tensors", "descriptors", "/dev/shm", "GPU memory")
         self._fuses = {name: Fuse(f"the reading of {name}") for name in names}
 
     def sample(self, iteration: int) -> Sample:
@@ -65,5 +69,6 @@ class ProcessProbe:
             tensors=tensors,
             descriptors=fuses["descriptors"](self._psutil.num_fds),
             threads=memory.threads,
+            shm_files=fuses["/dev/shm"](_shm_files),
             gpu_bytes=fuses["GPU memory"](gpu_bytes),
         )

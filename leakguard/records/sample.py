@@ -24,6 +24,8 @@ class Sample:
     tensors: int | None = None
     descriptors: int | None = None
     threads: int | None = None
+    shm_files: int | None = None
+    """In /dev/shm, whoever made them."""
     gpu_bytes: int | None = None
 
 

@@ -10,6 +10,7 @@ from leakguard.report.units import counted, duration, number, size
 _ITEMS = {
     "descriptors": "descriptors",
     "threads": "threads",
+    "shm_files": "files in /dev/shm",
     "result_keys": "metric keys",
 }
 

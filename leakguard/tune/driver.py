@@ -7,59 +7,75 @@ from leakguard.guard.case import MEMORY, claim_of
 from leakguard.guard.outlook import Claim
 from leakguard.records.finding import Finding
 
+_SIGNAL = "driver_bytes"
 _FEW_TRIALS = 20
+_WARM_UP_TRIALS = 3
+# Tune also keeps each trial's saved state and last result, which come to less than its history.
+_MOST_PER_HISTORY_BYTE = 2.5
 
 
 class TrialCost:
     def __init__(self, total_trials: int | None) -> None:
-        self.finished = 0
         self.trimming = False
         self._total = total_trials
-        self._judge = SeriesJudge("driver_bytes", DRIVER_BYTES)
+        self._finished = 0
+        self._judge = SeriesJudge(_SIGNAL, DRIVER_BYTES)
+        self._history_bytes = 0
+        self._first = self._last = (0.0, 0)
 
-    def add(self, seconds: float, private_bytes: int | None) -> None:
-        """A trial has finished."""
-        self.finished += 1
+    def add(self, seconds: float, private_bytes: int | None, history_bytes: int) -> None:
+        """A trial has finished, and `history_bytes` of its history stay in memory."""
+        self._finished += 1
+        self._history_bytes += history_bytes
         if private_bytes is not None:
-            self._judge.add(self.finished, seconds, private_bytes)
+            self._judge.add(self._finished, seconds, private_bytes)
+            self._last = seconds, private_bytes
+            if self._finished == _WARM_UP_TRIALS:
+                self._first = self._last
 
     def revise(self, claims: list[Claim]) -> list[Claim]:
         """What a look finds in the user's code stands. The rest is the cost of the trials."""
-        growth = self._judge.growth()
-        if not claims and not growth:
-            return claims
         users = [c for c in claims if c.finding.owner == "user" or c.finding.signal != MEMORY]
         tunes = [claim for claim in claims if claim not in users]
-        if growth is None or not tunes:
-            # Tune keeps a little of every trial by design.
-            return users + [_as_tunes(c) for c in tunes if self.finished < _FEW_TRIALS]
-        rates = [sum(c.bytes_per_second for c in each) for each in (tunes, claims)]
-        part = rates[0] / rates[1] if rates[1] else 1.0
-        return users + ([self._claim(growth, part)] if part >= 0.25 else [])
+        if self._finished < _FEW_TRIALS:
+            return users + list(map(_as_tunes, tunes))
+        if counted := self._counted_growth():
+            return [*users, self._claim(counted, 1.0)]
+        growth, rate = self._judge.growth(), sum(claim.bytes_per_second for claim in claims)
+        part = sum(claim.bytes_per_second for claim in tunes) / rate if rate else 0.0
+        # Tune keeps a little of every trial by design, which is no finding.
+        return [*users, self._claim(growth, part)] if growth and part >= 0.25 else users
+
+    def _counted_growth(self) -> Growth | None:
+        """Untrimmed histories are known to stay, so their sum needs no trend to prove it."""
+        each = self._history_bytes / self._finished
+        if self._history_bytes < DRIVER_BYTES.rise or each < DRIVER_BYTES.per_iteration:
+            return None
+        trials = self._finished - _WARM_UP_TRIALS
+        seconds, rise = self._last[0] - self._first[0], self._last[1] - self._first[1]
+        high = _MOST_PER_HISTORY_BYTE * each
+        rate, pace = min(max(rise / trials, each), high), trials / seconds if seconds else 0.0
+        return Growth(_SIGNAL, rate, (each, high), rate * pace, (each * pace, high * pace), 1)
 
     def _claim(self, growth: Growth, part: float) -> Claim:
         finding = Finding(
             "driver",
             "leak",
             "tune-driver",
-            "report fewer metrics and keep large objects out of the config and the results"
+            "report fewer metrics, and keep large objects out of the config and the results"
             if self.trimming
-            else 'let leakguard trim the history of finished trials with mode="fix", or report '
-            "fewer metrics",
-            holder="controller.get_trials()",
-            description="what Tune keeps of every finished trial",
+            else 'let leakguard trim the history of finished trials, with mode="fix"',
+            holder="trial.last_result" if self.trimming else "trial.metric_analysis",
+            description="with the rest of what Tune keeps of every finished trial",
             owner="ray",
         )
         claim = claim_of(finding, growth, part)
         if not self.trimming or self._total is None:
             return claim
         each = part * growth.per_iteration
-        finding = replace(
-            claim.finding, verdict="bounded", bytes_when_full=round(each * self._total)
-        )
-        return replace(
-            claim, finding=finding, bytes_to_go=round(each * max(self._total - self.finished, 0))
-        )
+        full, to_go = (round(each * n) for n in (self._total, max(self._total - self._finished, 0)))
+        finding = replace(claim.finding, verdict="bounded", bytes_when_full=full)
+        return replace(claim, finding=finding, bytes_to_go=to_go)
 
 
 def _as_tunes(claim: Claim) -> Claim:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
-from leakguard.fixes.trial_history import Shelf, ShelvedMetrics
+from leakguard.fixes.trial_history import Shelf, ShelvedMetrics, with_shared_keys
 
 _HISTORIES = ("metric_analysis", "metric_n_steps")
 _AVERAGES = (0.0,) * 3
@@ -72,9 +72,18 @@ def shelve(controller: Any, trial: Any, shelf: Shelf) -> None:
     histories = {name: shelf.put_metrics(getattr(metadata, name)) for name in _HISTORIES}
     controller._trial_metadata[trial.trial_id] = shelf.put_state(state)
     controller._trials_to_cache.discard(trial)
-    vars(metadata).update(histories)
+    vars(metadata).update(histories, last_result=with_shared_keys(metadata.last_result))
     metadata.invalidate_cache()
     trial.invalidate_json_state()
+
+
+def forget_encoded_values() -> None:
+    """To log a debug line only once, Tune keeps the text of every window of values it has saved."""
+    from ray.util import debug
+
+    for key in list(debug._logged):
+        if isinstance(key, str) and key.startswith("tune_func_encode:"):
+            debug._logged.discard(key)
 
 
 def unshelve(trial: Any) -> None:

@@ -5,6 +5,7 @@ import os
 import sys
 import time
 import weakref
+from functools import partial
 from typing import Any
 
 from leakguard.bridge.mailbox import Listener, Mailbox
@@ -53,6 +54,7 @@ class Session:
                 ("results", "measuring results"),
                 ("history", "measuring metric histories"),
                 ("trim", "trimming the history of finished trials"),
+                ("texts", "trimming what Tune keeps of its snapshots"),
                 ("mail", "passing on the findings of trials"),
             )
         }
@@ -66,9 +68,8 @@ class Session:
         limited = total_trials is not None and 0 < total_trials < sys.maxsize
         self._cost = TrialCost(total_trials if limited else None)
         self._watcher = Watcher("driver", settings, under_ray=True, revise=self._cost.revise)
-        self._pacer = Pacer()
+        self._pacer = Pacer(partial(self._fuses["driver"], self._step_driver))
         self._sample = Sample("driver", self._pid, 0, 0.0)
-        self._results = 0
         self._trials: dict[str, ResultWatch] = {}
 
         self._finished: list[Any] = []
@@ -108,11 +109,9 @@ class Session:
         from_trial = result.get(KEY)
         if from_trial is not None and not (isinstance(from_trial, dict) and "leaks" in from_trial):
             return  # The key is the user's own.
-        self._results += 1
         metrics = dict.fromkeys(("result_bytes", "result_keys", "history_bytes"), math.nan)
         metrics |= self._fuses["results"](self._measure, trial, result) or {}
-        if self._pacer.due():
-            self._fuses["driver"](self._pacer.run, self._step_driver)
+        self._pacer.step()
         metrics["driver_rss_bytes"] = known(self._sample.rss_bytes)
         ledger = self._journal.ledger
         leaks = leak_metrics(
@@ -139,8 +138,7 @@ class Session:
 
     def _step_driver(self) -> None:
         self._sample = Sample("driver", self._pid, 0, 0.0)
-        self._cost.trimming = self._shelf is not None and not self._fuses["trim"].blown
-        reading = self._watcher.step(self._results)
+        reading = self._watcher.step(self._pacer.steps)
         self._sample = reading.sample
         self._journal.record(reading)
 
@@ -156,25 +154,34 @@ class Session:
             self._ended[trial.storage.trial_dir_name] = None
             if trial.is_finished():
                 self._trim(trial)
-            self._fuses["driver"](self._count_trial)
-        if self._mailbox and time.monotonic() >= self._collect_at:
-            self._fuses["mail"](self._collect, self._mailbox)
+            self._fuses["driver"](self._count_trial, trial)
+        if (now := time.monotonic()) >= self._collect_at:
+            self._collect_at = now + _SECONDS_BETWEEN_COLLECTIONS
+            if self._mailbox:
+                self._fuses["mail"](self._collect, self._mailbox)
+            if self._shelf:
+                self._fuses["texts"](internals.forget_encoded_values)
         # A trial's last letter comes after its end, so it is folded in only much later.
         while len(self._ended) > _LATE_LETTERS:
             oldest = next(iter(self._ended))
             del self._ended[oldest]
             self._heard.retire(oldest)
 
-    def _count_trial(self) -> None:
-        self._cost.add(time.monotonic() - self._started, read_memory().private_bytes)
+    def _count_trial(self, trial: Any) -> None:
+        self._cost.trimming = self._shelf is not None and not self._fuses["trim"].blown
+        history = (
+            None if self._cost.trimming else self._fuses["history"](internals.history_size, trial)
+        )
+        seconds, private = time.monotonic() - self._started, read_memory().private_bytes
+        self._cost.add(seconds, private, history[0] if history else 0)
 
     def _trim(self, trial: Any) -> None:
         if self._shelf is not None:
             self._fuses["trim"](internals.shelve, self._controller(), trial, self._shelf)
+            self._fuses["texts"](internals.forget_encoded_values)
             self._trimmed += not self._fuses["trim"].blown
 
     def _collect(self, mailbox: Mailbox) -> None:
-        self._collect_at = time.monotonic() + _SECONDS_BETWEEN_COLLECTIONS
         for letter in mailbox.collect():
             if self._heard.update(letter.trial, letter.findings):
                 self._tell()
@@ -190,9 +197,9 @@ class Session:
             self._fuses["mail"](self._mailbox.close)
         self._journal.conclude(self._watcher.finish())
         self._journal.close()
-        watched = f"{counted(self._results, 'result')} of {counted(trials, 'trial')}"
+        watched = f"{counted(self._pacer.steps, 'result')} of {counted(trials, 'trial')}"
         trimmed = f"Trimmed the history of {counted(self._trimmed, 'trial')}. " * bool(
             self._trimmed
         )
         note = (trimmed + self._journal.where(self.findings)).strip()
-        say(summary(self.findings, watched, self._results >= READINGS_TO_TELL, note))
+        say(summary(self.findings, watched, self._pacer.steps >= READINGS_TO_TELL, note))

@@ -11,6 +11,7 @@ from ray.rllib.algorithms.impala import IMPALAConfig
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.examples.envs.classes.multi_agent import MultiAgentCartPole
 
+from benchmarks.corpus.on_rllib import OldStackBuffer
 from leakguard import SettingsError
 from leakguard.rllib import RLlibLeakGuard, agent
 from tests.rllib.configs import STEPS, LeakyEnv, built, guard, on_stack, ppo, train, weights
@@ -65,7 +66,9 @@ def test_every_runner_is_watched_and_one_that_restarts_starts_afresh(stack, tmp_
     processes = {"algorithm", "env_runner:1", "env_runner:2", "env_runner:eval-1"}
     assert {sample.process for sample in samples(tmp_path)} == processes
     (finding,) = findings(tmp_path)
-    assert (finding.process, finding.holder) == ("env_runner:2", "env.unwrapped.history")
+    # Only the new stack wraps the env.
+    holder = "env.unwrapped.history" if stack == "new" else "env.history"
+    assert (finding.process, finding.holder) == ("env_runner:2", holder)
     assert finding.source_text.startswith("self.history.append(")
 
 
@@ -115,8 +118,8 @@ def test_impala_goes_on_while_a_runner_is_stuck_in_sampling(stack, tmp_path):
         .training(train_batch_size=32)
         # These are RLlib's own waits for a stuck runner.
         .reporting(min_time_s_per_iteration=0.2, metrics_episode_collection_timeout_s=0.1)
-        .env_runners(sync_filters_on_rollout_workers_timeout_s=0.1)
     )
+    config.sync_filters_on_rollout_workers_timeout_s = 0.1
     with built(config) as algorithm:
         assert_complete(train(algorithm, 2))
         stall.touch()
@@ -154,7 +157,7 @@ class WideEnv(CartPoleEnv):
 
 @pytest.mark.parametrize(
     ("stack", "buffer", "copies"),
-    [("new", "EpisodeReplayBuffer", 1), ("old", "MultiAgentReplayBuffer", 2)],
+    [("new", "EpisodeReplayBuffer", 1), ("old", OldStackBuffer, 2)],
 )
 def test_a_replay_buffer_that_will_not_fit_is_told_early(stack, buffer, copies, tmp_path):
     capacity = 1_000_000
