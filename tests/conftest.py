@@ -29,7 +29,7 @@ def local_only():
 def cluster(local_only):
     from leakguard.bridge.embedded import embedded_ray
 
-    with embedded_ray(num_cpus=6):
+    with embedded_ray(num_cpus=6, _system_config={"memory_usage_threshold": 0.94}):
         yield
 
 

@@ -1,6 +1,6 @@
 """Whether one window of a series rises as a leak does: in a straight line, all the way."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
 from math import hypot, sqrt
@@ -111,11 +111,18 @@ def is_slowing(history: History, level: int, rate: float) -> bool:
         window = history.window(coarser)
         before = window.part(0, bisect_left(window.iterations, start))
         if len(before.values) > 4:
-            earlier.append(
-                median(map(truediv, increments(before.values), increments(before.iterations)))
-            )
+            earlier.append(_usual_rate(before))
     # Growth that follows a calm is new, however fast the series once rose.
     return bool(earlier) and earlier[0] > rate / 2 and rate < _SLOWING * max(earlier)
+
+
+def _usual_rate(window: Window) -> float:
+    """The median over iterations, not samples: a fast loop is sampled most at its start."""
+    gaps = increments(window.iterations)
+    ranked = sorted(zip(map(truediv, increments(window.values), gaps), gaps, strict=True))
+    passed = list(accumulate(gap for _, gap in ranked))
+    half = passed[-1] / 2
+    return (ranked[bisect_left(passed, half)][0] + ranked[bisect_right(passed, half)][0]) / 2
 
 
 def _roughness(window: Window) -> float:

@@ -6,6 +6,7 @@ must also take items out of that very container, or compare its length with the 
 
 import re
 from collections.abc import Callable, Iterable
+from functools import partial
 from types import CodeType
 
 from leakguard.explain import bytecode, peek
@@ -20,6 +21,7 @@ _OTHER_LIMIT = re.compile(r"(^|_)min|start|warm|batch|step|episode|epoch|iter|ti
 _REMOVES = frozenset(
     ("pop", "popleft", "popitem", "remove", "discard", "heappop", "heappushpop", "heapreplace")
 )
+_ADDS = frozenset(("BINARY_OP", "INPLACE_ADD", "BINARY_ADD"))
 _SLICES = frozenset(("BUILD_SLICE", "BINARY_SLICE", "STORE_SLICE"))
 
 
@@ -31,6 +33,8 @@ def limit_in_code(
     lookup: Callable[[str], object],
 ) -> int | None:
     """How many items the container called `name` is held to. `lookup` gives a name's value."""
+    codes = list(codes)
+    lookup = partial(_constant, codes, lookup)
     functions = [
         bytecode.lines_of(code)
         for code in bytecode.mentioning(codes, name)
@@ -57,6 +61,18 @@ def limit_in_code(
         if trims:
             nearby += map(lookup, _limit_names(lines))
     return _smallest(stated, length) or _smallest(nearby, length)
+
+
+def _constant(codes: list[CodeType], lookup: Callable[[str], object], name: str) -> object:
+    """A name's value, unless the code counts with it: a counter is always a step ahead."""
+    if (value := peek.count(lookup(name))) is None:
+        return None
+    for code in bytecode.mentioning(codes, name):
+        for line in bytecode.lines_of(code):
+            adds = name in line.loads and line.operations & _ADDS and code.co_name != "__init__"
+            if name in line.stores and (adds or "FOR_ITER" in line.operations):
+                return None
+    return value
 
 
 def _trims(line: Line, name: str, is_list: bool) -> bool:

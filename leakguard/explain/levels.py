@@ -33,11 +33,10 @@ class Levels:
 
 
 def read_levels() -> Levels:
-    mallinfo = malloc._mallinfo2()
     return Levels(
         private=read_memory().private_bytes,
         malloc=malloc.malloc_bytes(),
-        malloc_free=None if mallinfo is None else int(mallinfo().fordblks),
+        malloc_free=malloc.malloc_free_bytes(),
         mapped=getattr(psutil.Process().memory_info(), "data", None),
         python_blocks=sys.getallocatedblocks(),
         keras_objects=tf_state.keras_objects_named(),

@@ -22,8 +22,7 @@ _FRAMEWORKS = ("ray", "torch", "tensorflow", "keras", "gymnasium", "numpy")
 def of_file(filename: str) -> str:
     """`user`, `python`, `leakguard` or the name of an installed library."""
     if filename.startswith(_PACKAGE):
-        # The demo's env stands for a user's program, and is there to be blamed.
-        return USER if "demo" in filename[len(_PACKAGE) :] else OURS
+        return OURS
     for folder in _INSTALL_FOLDERS:
         if folder in filename:
             return filename.rpartition(folder)[2].partition("/")[0].partition(".")[0]

@@ -72,7 +72,7 @@ class _Run:
         self._gpu = gpu_visible()
         ray = sys.modules.get("ray")
         under_ray = ray is not None and ray.is_initialized()
-        self._watcher = Watcher("driver", settings, under_ray=under_ray)
+        self._watcher = Watcher("driver", settings, ray_config=dict if under_ray else None)
         announcer = Announcer(settings.on_finding)
         folder = folder_at(settings.output_dir) if settings.output_dir else None
         self.journal: Journal = Journal(

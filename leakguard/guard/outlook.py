@@ -1,14 +1,19 @@
 """Adds the forecast to a process's findings, counting its growing neighbours too."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 from leakguard.detect import forecast, overflow
+from leakguard.failsafe import Fuse
 from leakguard.probes import neighbours
 from leakguard.probes.limits import read_limits
 from leakguard.records.finding import Finding
 from leakguard.records.limit import Demand, Limit
+
+RayConfig = Callable[[], Mapping[str, object]]
+"""Gives the cluster's system config. None stands for a process that Ray does not monitor."""
 
 
 @dataclass(frozen=True)
@@ -22,9 +27,11 @@ class Claim:
 
 
 class Outlook:
-    def __init__(self, process_memory_limit: int | None, under_ray: bool) -> None:
+    def __init__(self, process_memory_limit: int | None, ray_config: RayConfig | None) -> None:
         self._process_memory_limit = process_memory_limit
-        self._under_ray = under_ray
+        self._ray_config = (
+            cache(partial(Fuse("reading Ray's config"), ray_config)) if ray_config else None
+        )
         self._last = time.monotonic()
         self._published = False
 
@@ -35,7 +42,12 @@ class Outlook:
         if not growing:
             self.close()
             return [claim.finding for claim in claims]
-        limits = read_limits(self._process_memory_limit, private_bytes, self._under_ray)
+        limits = read_limits(
+            self._process_memory_limit,
+            private_bytes,
+            under_ray=self._ray_config is not None,
+            ray_config=self._ray_config() if self._ray_config else None,
+        )
         scopes = tuple(limit.scope for limit in limits)
         own = [
             Demand(c.bytes_per_second, c.bytes_per_second_range, scopes, c.bytes_to_go)

@@ -9,7 +9,7 @@ from leakguard.detect import BufferFill, Filling, Growth, ProcessJudge
 from leakguard.failsafe import Fuse
 from leakguard.guard.case import MEMORY, Case, Looks, Roots
 from leakguard.guard.graph_watch import GraphWatch
-from leakguard.guard.outlook import Claim, Outlook
+from leakguard.guard.outlook import Claim, Outlook, RayConfig
 from leakguard.probes.process import ProcessProbe
 from leakguard.records.finding import Finding
 from leakguard.records.sample import Sample
@@ -40,7 +40,7 @@ class Watcher:
         process: str,
         settings: Settings,
         *,
-        under_ray: bool,
+        ray_config: RayConfig | None,
         roots: Roots = dict,
         buffer: Buffer | None = None,
         graphs: GraphWatch | None = None,
@@ -56,7 +56,7 @@ class Watcher:
         # With a replay buffer: judges all growth, so that a look can find what the buffer hides.
         self._gross_judge: ProcessJudge | None = None
         self._looks = Looks(roots)
-        self._outlook = Outlook(settings.process_memory_limit, under_ray)
+        self._outlook = Outlook(settings.process_memory_limit, ray_config)
         self._cases: dict[str, Case] = {}
         self._recent: deque[Sample] = deque(maxlen=16)
         self._findings: dict[str, Finding] = {}

@@ -40,3 +40,9 @@ def malloc_bytes() -> int | None:
         return None
     info = mallinfo2()
     return int(info.uordblks + info.hblkhd)
+
+
+def malloc_free_bytes() -> int | None:
+    """Bytes that were freed and that glibc still keeps."""
+    mallinfo2 = _mallinfo2()
+    return None if mallinfo2 is None else int(mallinfo2().fordblks)

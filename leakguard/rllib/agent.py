@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from leakguard.bridge.system_config import system_config
 from leakguard.guard.graph_watch import GraphWatch
 from leakguard.guard.watcher import Buffer, Reading, Watcher
 from leakguard.rllib import internals
@@ -31,7 +32,7 @@ def watch(host: Any, process: str, settings: Settings) -> Watcher:
     return Watcher(
         process,
         settings,
-        under_ray=True,
+        ray_config=system_config,
         roots=of_host(internals.roots, {}),
         buffer=Buffer("algorithm.local_replay_buffer", _BUFFER_ADVICE, read_buffer),
         graphs=graphs,

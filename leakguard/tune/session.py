@@ -10,6 +10,7 @@ from typing import Any
 
 from leakguard.bridge.mailbox import Listener, Mailbox
 from leakguard.bridge.storage import stored_folder
+from leakguard.bridge.system_config import system_config
 from leakguard.failsafe import Fuse
 from leakguard.fixes.trial_history import Shelf
 from leakguard.guard.journal import Journal
@@ -67,7 +68,9 @@ class Session:
 
         limited = total_trials is not None and 0 < total_trials < sys.maxsize
         self._cost = TrialCost(total_trials if limited else None)
-        self._watcher = Watcher("driver", settings, under_ray=True, revise=self._cost.revise)
+        self._watcher = Watcher(
+            "driver", settings, ray_config=system_config, revise=self._cost.revise
+        )
         self._pacer = Pacer(partial(self._fuses["driver"], self._step_driver))
         self._sample = Sample("driver", self._pid, 0, 0.0)
         self._trials: dict[str, ResultWatch] = {}

@@ -167,3 +167,11 @@ def test_a_restore_to_an_earlier_iteration_starts_afresh():
     assert len(judge.growths()) == 1
     judge.add(flat(10)[-1])
     assert judge.growths() == ()
+
+
+def test_a_fast_loop_is_judged_by_its_steps_and_not_by_its_many_early_samples():
+    steps = sorted({*range(1, 320), *(round(320 * 2 ** (i / 64)) for i in range(750))})
+    (first,) = flat(1)
+    samples = [replace(first, iteration=step, seconds=step * 5e-6) for step in steps]
+    (growth,) = play(plus(samples, lambda i: 40 * i + 1000 * min(i, 2000)))[steps[-1]]
+    assert growth.per_iteration == pytest.approx(40, rel=0.01)

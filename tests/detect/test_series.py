@@ -10,11 +10,11 @@ from leakguard.detect import (
     GPU_BYTES,
     RESULT_BYTES,
     RESULT_KEYS,
-    SHM_FILES,
     BufferFill,
     ProcessJudge,
     SeriesJudge,
 )
+from leakguard.detect.scale import SHM_FILES
 from leakguard.records.sample import Sample
 from tests.detect.shapes import KIB, MIB
 

@@ -147,3 +147,19 @@ def test_a_mapping_whose_pages_are_being_touched():
     cause = only_cause(lambda: pages.write(block(2 * MIB)), {"pages": pages}, rate=2 * MIB)
     assert (cause.holder, cause.bytes_when_full) == ("pages", 200 * MIB)
     assert cause.bytes_now == pytest.approx(26 * MIB, abs=2 * MIB)
+
+
+def test_a_counter_is_no_ceiling():
+    class Log:
+        def __init__(self):
+            self.items, self.count = [], 0
+
+        def add(self):
+            self.count += 1
+            self.items.append(block())
+
+        def rewind(self):
+            del self.items[self.count :]
+
+    log = Log()
+    assert only_cause(log.add, {"log": log}).bytes_when_full is None

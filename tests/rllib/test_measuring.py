@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 import pytest
+import ray
 from gymnasium.envs.classic_control import CartPoleEnv
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.impala import IMPALAConfig
@@ -13,6 +14,7 @@ from ray.rllib.examples.envs.classes.multi_agent import MultiAgentCartPole
 
 from benchmarks.corpus.on_rllib import OldStackBuffer
 from leakguard import SettingsError
+from leakguard.bridge.system_config import system_config
 from leakguard.rllib import RLlibLeakGuard, agent
 from tests.rllib.configs import STEPS, LeakyEnv, built, guard, on_stack, ppo, train, weights
 from tests.support import MIB, NAN_WHEN_HEALTHY, RLLIB_KEYS, findings, keys, ours, python, samples
@@ -120,15 +122,23 @@ def test_impala_goes_on_while_a_runner_is_stuck_in_sampling(stack, tmp_path):
         .reporting(min_time_s_per_iteration=0.2, metrics_episode_collection_timeout_s=0.1)
     )
     config.sync_filters_on_rollout_workers_timeout_s = 0.1
+
+    def latest(runner):
+        return max(
+            (each.iteration for each in samples(tmp_path, f"env_runner:{runner}")), default=0
+        )
+
     with built(config) as algorithm:
-        assert_complete(train(algorithm, 2))
+        while not latest(2):
+            assert_complete(train(algorithm, 1))
         stall.touch()
+        stalled_at = algorithm.iteration
         try:
-            assert_complete(train(algorithm, 8))
-            latest = [samples(tmp_path, f"env_runner:{i}")[-1].iteration for i in (1, 2)]
+            while latest(1) < stalled_at + 8:
+                assert_complete(train(algorithm, 1))
+            assert latest(2) <= stalled_at + 2
         finally:
             stall.unlink()
-    assert latest[1] <= 4 < latest[0]
 
 
 def test_a_remote_learner_is_watched(tmp_path):
@@ -160,9 +170,9 @@ class WideEnv(CartPoleEnv):
     [("new", "EpisodeReplayBuffer", 1), ("old", OldStackBuffer, 2)],
 )
 def test_a_replay_buffer_that_will_not_fit_is_told_early(stack, buffer, copies, tmp_path):
-    capacity = 1_000_000
+    capacity = 200_000
     config = (
-        on_stack(DQNConfig(), stack, guard(tmp_path, process_memory_limit="8GiB"))
+        on_stack(DQNConfig(), stack, guard(tmp_path, process_memory_limit="3GiB"))
         .environment(WideEnv)
         .env_runners(num_env_runners=0, rollout_fragment_length=256)
         .reporting(min_sample_timesteps_per_iteration=256, min_time_s_per_iteration=0)
@@ -179,6 +189,10 @@ def test_a_replay_buffer_that_will_not_fit_is_told_early(stack, buffer, copies, 
     assert finding.holder == "algorithm.local_replay_buffer"
     assert finding.bytes_when_full == pytest.approx(capacity * copies * 16384, rel=0.35)
     assert finding.seconds_to_limit > 0
+
+
+def test_the_forecast_knows_the_threshold_that_the_cluster_was_started_with():
+    assert ray.get(ray.remote(system_config).remote())["memory_usage_threshold"] == 0.94
 
 
 def fail(*args):

@@ -1,0 +1,11 @@
+"""What the cluster was started with, which can move the point at which Ray kills a worker."""
+
+from collections.abc import Mapping
+
+
+def system_config() -> Mapping[str, object]:
+    """The `_system_config` of `ray.init` or `ray start`. Ray has no public way to it."""
+    from ray._private import state
+
+    config: Mapping[str, object] = state.state.get_system_config()
+    return config
