@@ -119,7 +119,8 @@ def is_slowing(history: History, level: int, rate: float) -> bool:
 def _usual_rate(window: Window) -> float:
     """The median over iterations, not samples: a fast loop is sampled most at its start."""
     gaps = increments(window.iterations)
-    ranked = sorted(zip(map(truediv, increments(window.values), gaps), gaps, strict=True))
+    rates: list[float] = list(map(truediv, increments(window.values), gaps))
+    ranked = sorted(zip(rates, gaps, strict=True))
     passed = list(accumulate(gap for _, gap in ranked))
     half = passed[-1] / 2
     return (ranked[bisect_left(passed, half)][0] + ranked[bisect_right(passed, half)][0]) / 2

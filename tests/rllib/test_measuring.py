@@ -187,7 +187,10 @@ def test_a_replay_buffer_that_will_not_fit_is_told_early(stack, buffer, copies, 
     (finding,) = findings(tmp_path)
     assert (finding.verdict, finding.fits, results[-1]["leaks"]) == ("bounded", False, 0)
     assert finding.holder == "algorithm.local_replay_buffer"
-    assert finding.bytes_when_full == pytest.approx(capacity * copies * 16384, rel=0.35)
+    first, *_, last = samples(tmp_path)[3:]
+    each = (last.malloc_bytes - first.malloc_bytes) / (256 * (last.iteration - first.iteration))
+    assert finding.bytes_when_full == pytest.approx(capacity * each, rel=0.25)
+    assert each > copies * 16384
     assert finding.seconds_to_limit > 0
 
 
