@@ -1,7 +1,7 @@
 """What Tune's driver keeps for each finished trial, with and without TuneLeakGuard.
 
-    python -m benchmarks.tune_driver [--trials 400] [--rounds 2]
-    python -m benchmarks.tune_driver --ppo --trials 12
+    python -m benchmarks.tune_driver [--trials 1000] [--rounds 2]
+    python -m benchmarks.tune_driver --ppo --trials 20 --rounds 1
 
 Each arm runs in a fresh process, and the arms take turns. The plain sweep has 151 metrics,
 3 iterations and a config of 200 keys. `--ppo` runs PPO with WandbLoggerCallback, offline.
@@ -27,6 +27,8 @@ from leakguard.probes.process import read_memory
 from leakguard.tune import TuneLeakGuard
 
 ARMS = ("bare", "guarded")
+SMALL_OBJECT = 96
+"""About the mean size of the objects that Python allocates without malloc."""
 
 
 class Wide(tune.Trainable):
@@ -38,15 +40,15 @@ class Wide(tune.Trainable):
 
 
 class Meter(tune.Callback):
-    """Reads the driver's private memory as each trial starts."""
+    """Reads the driver's memory as each trial starts."""
 
     def __init__(self) -> None:
         self.private: list[int] = []
-        self.malloc: list[int] = []
+        self.live: list[int] = []
 
     def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         self.private.append(read_memory().private_bytes or 0)
-        self.malloc.append(malloc_bytes() or 0)
+        self.live.append((malloc_bytes() or 0) + SMALL_OBJECT * sys.getallocatedblocks())
 
 
 def slope(values: list[int]) -> float:
@@ -78,8 +80,8 @@ def run_arm(arm: str, trials: int, ppo: bool) -> dict[str, float]:
             verbose=0,
         )
         return {
-            "KiB a trial": slope(meter.private) / 1024,
-            "of which in malloc": slope(meter.malloc) / 1024,
+            "private KiB a trial": slope(meter.private) / 1024,
+            "live KiB a trial": slope(meter.live) / 1024,
             "peak RSS, MiB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
             "wall time, s": time.monotonic() - started,
             "driver CPU, s": time.process_time() - cpu,
@@ -98,7 +100,7 @@ def ppo_config(arm: str) -> Any:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=400)
+    parser.add_argument("--trials", type=int, default=1000)
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--ppo", action="store_true")
     parser.add_argument("--arm", choices=ARMS, help=argparse.SUPPRESS)

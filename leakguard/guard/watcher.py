@@ -44,12 +44,15 @@ class Watcher:
         roots: Roots = dict,
         buffer: Buffer | None = None,
         graphs: GraphWatch | None = None,
+        expected: Callable[[], float] = float,
         revise: Callable[[list[Claim]], Sequence[Claim]] = tuple,
     ) -> None:
-        """`revise` lets an adapter add what only it knows, before the forecast is made."""
+        """`expected` and `revise` let an adapter add what only it knows: the bytes an iteration
+        that need no look, and its own view of the findings before the forecast is made."""
         self._process = process
         self._buffer = buffer
         self._graphs = graphs or GraphWatch(settings)
+        self._expected = expected
         self._revise = revise
         self._probe = ProcessProbe(process)
         self._judge = ProcessJudge()
@@ -115,7 +118,12 @@ class Watcher:
         return [judge for judge in (self._gross_judge, self._judge) if judge]
 
     def _growths(self) -> dict[str, Growth]:
-        return {growth.signal: growth for judge in self._judges() for growth in judge.growths()}
+        return {
+            growth.signal: growth
+            for judge in self._judges()
+            for growth in judge.growths()
+            if growth.signal != MEMORY or growth.per_iteration > self._expected()
+        }
 
     def _conclude(self, last: Sample) -> None:
         for case in self._cases.values():

@@ -12,6 +12,9 @@ _FEW_TRIALS = 20
 _WARM_UP_TRIALS = 3
 # Tune also keeps each trial's saved state and last result, which come to less than its history.
 _MOST_PER_HISTORY_BYTE = 2.5
+# Of a trimmed trial it keeps the last result, and a few copies of the config in it.
+_MOST_PER_RESULT_BYTE = 3
+_BASE_BYTES = 48 << 10
 
 
 class TrialCost:
@@ -32,6 +35,11 @@ class TrialCost:
             self._last = seconds, private_bytes
             if self._finished == _WARM_UP_TRIALS:
                 self._first = self._last
+
+    def expected_bytes(self, result_bytes: float) -> float:
+        """The most that Tune has kept of all finished trials, whose results have this size."""
+        each = _BASE_BYTES + _MOST_PER_RESULT_BYTE * result_bytes
+        return self._finished * each + _MOST_PER_HISTORY_BYTE * self._history_bytes
 
     def revise(self, claims: list[Claim]) -> list[Claim]:
         """What a look finds in the user's code stands. The rest is the cost of the trials."""

@@ -1,8 +1,12 @@
 """All that leakguard knows of Tune's insides."""
 
 import inspect
+import json
+import pickle
 import sys
+from collections import deque
 from collections.abc import Callable
+from functools import cache
 from itertools import islice
 from typing import Any
 
@@ -58,6 +62,8 @@ def shelve(controller: Any, trial: Any, shelf: Shelf) -> None:
 
     metadata = trial.run_metadata
     with out_of_band_serialize_dataset():
+        if metadata._cached_json is None and _encodes_as_ray_does():
+            metadata._cached_json = _encode(metadata)
         state = trial.get_json_state()
     if not (
         isinstance(state, tuple)
@@ -75,6 +81,34 @@ def shelve(controller: Any, trial: Any, shelf: Shelf) -> None:
     vars(metadata).update(histories, last_result=with_shared_keys(metadata.last_result))
     metadata.invalidate_cache()
     trial.invalidate_json_state()
+
+
+def _encode(metadata: Any) -> str:
+    """Tune's own text, made several times faster without its indentation and cloudpickle.
+
+    Every trial is encoded once in any case, so this pays for the shelving.
+    """
+    from ray.tune.utils.serialization import TuneFunctionEncoder
+
+    tunes = TuneFunctionEncoder()
+    pickled = tunes.default(deque())
+
+    def default(value: object) -> object:
+        if type(value) is deque and set(map(type, value)) <= {float, int, bool}:
+            return pickled | {"value": pickle.dumps(value, pickle.HIGHEST_PROTOCOL).hex()}
+        return tunes.default(value)
+
+    fields = {name: value for name, value in vars(metadata).items() if name != "_cached_json"}
+    return json.dumps(fields, default=default)
+
+
+@cache
+def _encodes_as_ray_does() -> bool:
+    from ray.tune.trainable.metadata import _TrainingRunMetadata
+
+    example = _TrainingRunMetadata()
+    example.update_metric("metric", 1.0)
+    return bool(json.loads(_encode(example)) == json.loads(example.get_json_state()))
 
 
 def forget_encoded_values() -> None:

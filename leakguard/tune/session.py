@@ -69,10 +69,15 @@ class Session:
         limited = total_trials is not None and 0 < total_trials < sys.maxsize
         self._cost = TrialCost(total_trials if limited else None)
         self._watcher = Watcher(
-            "driver", settings, ray_config=system_config, revise=self._cost.revise
+            "driver",
+            settings,
+            ray_config=system_config,
+            expected=self._expected_rate,
+            revise=self._cost.revise,
         )
         self._pacer = Pacer(partial(self._fuses["driver"], self._step_driver))
         self._sample = Sample("driver", self._pid, 0, 0.0)
+        self._result_bytes = 0
         self._trials: dict[str, ResultWatch] = {}
 
         self._finished: list[Any] = []
@@ -131,6 +136,7 @@ class Session:
             watch = self._trials[trial.trial_id] = ResultWatch(trial.trial_id)
         history = self._fuses["history"](internals.history_size, trial)
         sample, findings = watch.step(result, history, time.monotonic() - self._started)
+        self._result_bytes = sample.result_bytes
         self._journal.write(watch.process, ResultLine(sample))
         self._journal.set_findings((watch.process, self._pid), findings)
         return {
@@ -138,6 +144,9 @@ class Session:
             "result_keys": sample.result_keys,
             "history_bytes": known(sample.history_bytes),
         }
+
+    def _expected_rate(self) -> float:
+        return self._cost.expected_bytes(self._result_bytes) / self._pacer.steps
 
     def _step_driver(self) -> None:
         self._sample = Sample("driver", self._pid, 0, 0.0)

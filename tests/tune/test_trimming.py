@@ -117,9 +117,10 @@ def test_every_answer_is_the_same_live_and_reloaded(tmp_path, options):
     (snapshot,) = Path(guarded.experiment_path).glob("experiment_state-*.json")
     saved = [json.loads(texts[1]) for texts in json.loads(snapshot.read_text())["trial_data"]]
     fresh = [json.loads(trial.get_json_state()[1]) for trial in guarded.trials]
-    assert sorted(json.dumps(each["metric_analysis"]) for each in saved) == sorted(
-        json.dumps(each["metric_analysis"]) for each in fresh
-    )
+    for part in ("metric_analysis", "last_result"):
+        texts = [sorted(json.dumps(each[part]) for each in states) for states in (saved, fresh)]
+        assert texts[0] == texts[1]
+    assert saved[0].keys() == fresh[0].keys()
 
 
 class Wide(trainables.Steps):
