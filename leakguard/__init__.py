@@ -3,7 +3,7 @@
 The callbacks are `leakguard.tune.TuneLeakGuard` and `leakguard.rllib.RLlibLeakGuard`.
 """
 
-from leakguard.guard.loop import Guard
+from leakguard.loop import Guard
 from leakguard.records.finding import Finding, Fix
 from leakguard.report.metrics import log_metrics
 from leakguard.settings import Settings, SettingsError

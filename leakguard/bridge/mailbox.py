@@ -32,7 +32,10 @@ class Listener(msgspec.Struct, frozen=True):
 class Letter(msgspec.Struct, frozen=True):
     trial: str
     """The name of its folder."""
+    sender: str
     findings: tuple[Finding, ...]
+    iterations: int
+    """Zero until the guard closes."""
 
 
 class Mailbox:
@@ -58,7 +61,7 @@ class Mailbox:
         return None if data is None else msgspec.json.decode(data, type=Listener)
 
     def send(self, letter: Letter) -> None:
-        key = f"{self._prefix}/letter/{letter.trial}/{time.monotonic_ns():020}"
+        key = f"{self._prefix}/letter/{letter.trial}/{time.time_ns():020}"
         _put(key, msgspec.json.encode(letter))
 
     def claim(self, topic: str) -> bool:

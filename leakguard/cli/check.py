@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from dataclasses import asdict
 from enum import IntEnum
 
@@ -68,4 +69,6 @@ def _conclusion(run: Run, status: Status) -> str:
     watched = counted(run.processes, "process", "processes")
     state = " It is still running, or was killed." if run.unfinished_streams else ""
     readings = counted(run.longest_watch, "reading")
-    return f"leakguard: {verdict}. The run has {watched}, with up to {readings} each.{state}"
+    times = (time.strftime("%Y-%m-%d %H:%M", time.localtime(start)) for start in run.started)
+    started = " to ".join(dict.fromkeys(times))
+    return f"leakguard: {verdict}. Read {watched} with up to {readings}, started {started}.{state}"

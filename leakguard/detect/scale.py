@@ -50,7 +50,6 @@ GPU_BYTES = Scale(12 * MIB, 0.75 * MIB, 8 * KIB, 16 * KIB, vast=256 * MIB)
 # An iteration is a finished trial, and Tune keeps something of every trial by design.
 DRIVER_BYTES = Scale(16 * MIB, 0.375 * MIB, 128 * KIB, vast=512 * MIB)
 
-# RLlib's old stack reports lists that grow until they hold 100 episodes.
 RESULT_BYTES = Scale(32 * KIB, KIB)
 RESULT_KEYS = Scale(32, 0.75)
 

@@ -171,7 +171,8 @@ def _merged(growing: list[_Growing]) -> list[_Growing]:
         ]
         dominant = max(other.size for other in siblings) > 0.9 * sum(o.size for o in siblings)
         if family is not None and families[family, one.is_bounded] > 1 and not dominant:
-            one = replace(one, holder=replace(one.holder, name=family))
+            description = f"whose items grow, such as {one.holder.description}"
+            one = replace(one, holder=replace(one.holder, name=family, description=description))
             groups[family, one.is_bounded].append(one)
         else:
             groups[one.holder.group, one.is_bounded].append(one)

@@ -275,6 +275,7 @@ def _bounded(holder: Holder, change: Change, fill: Fill) -> Holder:
     advice = f"it stops growing when it is full; if that will not fit, lower {setting}"
     if change.graph > 0.5 * change.size > 0:
         advice += ", or detach() the tensors that it keeps"
+        return replace(holder, kind="autograd-graph", advice=advice)
     return replace(holder, advice=advice)
 
 

@@ -12,6 +12,8 @@ from leakguard.probes.tensors import loaded_torch
 from leakguard.records.finding import Finding
 from leakguard.settings import Settings
 
+_HARMLESS_BYTES = 256 << 20
+
 
 class GraphWatch:
     """Does nothing without torch, or with `no_grad="off"`."""
@@ -63,6 +65,8 @@ class GraphWatch:
             if finding.hook not in self._names:
                 nearest = min(graphs, key=lambda cause: _lines_below(finding, cause))
                 self._names[finding.hook] = nearest
+                if self._fix and (nearest.bytes_when_full or math.inf) <= _HARMLESS_BYTES:
+                    self._fix.spare(finding.hook)
 
     def speaks_for(self, finding: Finding) -> bool:
         """Whether a look's finding is of graphs in a hook, of which the fix knows more."""
@@ -81,7 +85,7 @@ class GraphWatch:
         finding = replace(finding, holder=cause.holder, description=cause.description)
         if cause.source:
             finding = replace(finding, source=cause.source, source_text=cause.source_text)
-        if cause.bytes_when_full is not None and finding.verdict == "leak":
+        if cause.bytes_when_full is not None and not finding.fixes:
             finding = replace(finding, verdict="bounded", bytes_when_full=cause.bytes_when_full)
         return finding
 

@@ -1,5 +1,6 @@
 """Keeps the cost of sampling small in a loop that steps thousands of times a second."""
 
+import threading
 import time
 from collections.abc import Callable
 
@@ -15,6 +16,7 @@ class Pacer:
     def __init__(self, sample: Callable[[], object]) -> None:
         self.steps = 0
         self._sample = sample
+        self._sampling = threading.Lock()
         self._cost = 0.0
         self._next_step = 0.0
         self._next_time = 0.0
@@ -24,7 +26,13 @@ class Pacer:
         started = time.monotonic()
         if self.steps < self._next_step and started < self._next_time:
             return
-        self._sample()
+        # A second thread's sample could reach the judge out of order.
+        if not self._sampling.acquire(blocking=False):
+            return
+        try:
+            self._sample()
+        finally:
+            self._sampling.release()
         ended = time.monotonic()
         # The lesser of two, so that one look at the heap does not stop the sampling.
         cost, self._cost = min(ended - started, self._cost), ended - started

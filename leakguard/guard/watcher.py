@@ -44,15 +44,15 @@ class Watcher:
         roots: Roots = dict,
         buffer: Buffer | None = None,
         graphs: GraphWatch | None = None,
-        expected: Callable[[], float] = float,
+        is_expected: Callable[[Growth], bool] = lambda growth: False,
         revise: Callable[[list[Claim]], Sequence[Claim]] = tuple,
     ) -> None:
-        """`expected` and `revise` let an adapter add what only it knows: the bytes an iteration
-        that need no look, and its own view of the findings before the forecast is made."""
+        """`is_expected` and `revise` let an adapter add what only it knows: which growth
+        needs no look, and its own view of the findings before the forecast is made."""
         self._process = process
         self._buffer = buffer
         self._graphs = graphs or GraphWatch(settings)
-        self._expected = expected
+        self._is_expected = is_expected
         self._revise = revise
         self._probe = ProcessProbe(process)
         self._judge = ProcessJudge()
@@ -122,7 +122,7 @@ class Watcher:
             growth.signal: growth
             for judge in self._judges()
             for growth in judge.growths()
-            if growth.signal != MEMORY or growth.per_iteration > self._expected()
+            if not self._is_expected(growth)
         }
 
     def _conclude(self, last: Sample) -> None:
@@ -176,11 +176,12 @@ class Watcher:
 
     def _pile_claim(self, pile: Finding) -> Claim:
         first, last = self._recent[0], self._recent[-1]
-        if pile.verdict != "leak" or pile.fixes or last.seconds <= first.seconds:
+        if pile.fixes or last.seconds <= first.seconds:
             return Claim(pile)
         pace = (last.iteration - first.iteration) / (last.seconds - first.seconds)
         low, high = pile.bytes_per_iteration_range or (0.0, 0.0)
-        return Claim(pile, (pile.bytes_per_iteration or 0) * pace, (low * pace, high * pace))
+        rate = (pile.bytes_per_iteration or 0) * pace
+        return Claim(pile, rate, (low * pace, high * pace), pile.bytes_when_full)
 
     def _buffer_claim(self, buffer: Buffer, filling: Filling) -> Claim:
         finding = Finding(

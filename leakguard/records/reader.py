@@ -30,7 +30,9 @@ class Run:
     unfinished_streams: int
     processes: int
     longest_watch: int
-    """The most readings that any one process has."""
+    """The most readings of any one process; of a trial's, if any trial has a guard inside."""
+    started: tuple[float, float]
+    """When the first and the last stream began."""
     problems: tuple[Problem, ...]
 
 
@@ -86,6 +88,8 @@ def read_run(folder: Folder) -> Run:
     latest: dict[tuple[str, str, int], tuple[Finding, ...]] = {}
     readings: dict[tuple[str, str, int], int] = {}
     finished: dict[str, bool] = {}
+    in_trials: set[str] = set()
+    starts: set[float] = set()
     problems = []
     for item in read_lines(folder):
         match item:
@@ -93,6 +97,9 @@ def read_run(folder: Folder) -> Run:
                 problems.append(item)
             case header, format.Header():
                 finished.setdefault(header.stream, False)
+                starts.add(header.started)
+                if header.trial:
+                    in_trials.add(header.stream)
             case header, format.EndLine():
                 finished[header.stream] = True
             case header, format.FindingsLine(process, pid, findings):
@@ -100,11 +107,13 @@ def read_run(folder: Folder) -> Run:
             case header, format.SampleLine(sample):
                 key = header.stream, sample.process, sample.pid
                 readings[key] = readings.get(key, 0) + 1
+    watched = in_trials or finished
     return Run(
         findings=merge(finding for findings in latest.values() for finding in findings),
         streams=len(finished),
         unfinished_streams=list(finished.values()).count(False),
         processes=len(readings),
-        longest_watch=max(readings.values(), default=0),
+        longest_watch=max((n for key, n in readings.items() if key[0] in watched), default=0),
+        started=(min(starts, default=0.0), max(starts, default=0.0)),
         problems=tuple(problems),
     )

@@ -6,6 +6,8 @@ in leakguard. All the work is behind `_leakguard`, which loads as None without l
 
 from __future__ import annotations
 
+import copyreg
+import pickle
 import sys
 from typing import Any
 
@@ -15,7 +17,19 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 from leakguard.rllib.launcher import Launcher
 
 
-class RLlibLeakGuard(RLlibCallback):  # type: ignore[misc]
+def _by_value(cls: type) -> tuple[Any, ...]:
+    return pickle.loads, (cloudpickle.dumps(cls),)
+
+
+class _AlsoUnderPickle(type(RLlibCallback)):  # type: ignore[misc]
+    """Results hold the class, and plain pickle would look for it by name."""
+
+    def __init__(cls, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        copyreg.pickle(type(cls), _by_value)
+
+
+class RLlibLeakGuard(RLlibCallback, metaclass=_AlsoUnderPickle):  # type: ignore[misc]
     """Watches the algorithm's process, its env runners and its Learners."""
 
     _leakguard = Launcher()

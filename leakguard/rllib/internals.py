@@ -3,7 +3,6 @@
 A host is what RLlib runs in a process: an algorithm, an env runner, a Learner or an aggregator.
 """
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,23 +27,6 @@ _CALLBACKS = tuple(
 _POLICY_METHODS = ("postprocess_trajectory", "compute_actions", "compute_actions_from_input_dict")
 _LIBRARIES = ("ray", "leakguard", "builtins", "typing", "torch")
 _PIPELINES = ("_env_to_module", "_module_to_env", "_learner_connector")
-
-
-def trial_storage(algorithm: Any) -> Any:
-    """Tune's storage context, or None without Tune."""
-    return algorithm._storage
-
-
-def trial_folder(algorithm: Any) -> str | None:
-    """What tells trials apart. RLlib drops the trial's id on its way in."""
-    storage = trial_storage(algorithm)
-    return storage.trial_dir_name if storage else None
-
-
-def trial_name(folder: str) -> str:
-    """The id in one of Tune's own folder names, or else the name that the user gave."""
-    match = re.search(r"_([0-9a-f]{5}_\d{5,}|[0-9a-f]{8})_\d+_", folder)
-    return match[1] if match else folder
 
 
 def remote_hosts(algorithm: Any) -> Iterator[tuple[str, Any]]:

@@ -1,31 +1,28 @@
 """Carries the settings from the user's process to the algorithm's, and starts the guard there."""
 
-import os
 import uuid
 import weakref
 from collections.abc import Mapping
 from typing import Any
 
 from leakguard.bridge.portable import reduce_portably
+from leakguard.bridge.settings import packed
 from leakguard.failsafe import Fuse
 from leakguard.rllib.session import Session
 from leakguard.settings import CarriedSettings, Settings
 
-_HOST = uuid.uuid4().hex
-
 # None stands for a guard that is off. Two guards on one algorithm share the first one's session.
 _sessions: weakref.WeakKeyDictionary[Any, Session | None] = weakref.WeakKeyDictionary()
-
-
-def _this_process() -> str:
-    return f"{_HOST} {os.getpid()}"
+_originals: "weakref.WeakValueDictionary[str, Launcher]" = weakref.WeakValueDictionary()
 
 
 class Launcher:
-    def __init__(self, carried: CarriedSettings | None = None, home: str | None = None) -> None:
+    def __init__(self, carried: CarriedSettings | None = None, origin: str | None = None) -> None:
         """The bare class is never constructed, so its settings are read when it is used or sent."""
         self._carried = carried
-        self._home = home
+        self._origin = origin or uuid.uuid4().hex
+        if origin is None:
+            _originals[self._origin] = self
 
     def with_settings(self, keywords: Mapping[str, Any]) -> "Launcher":
         earlier = self._carried.keywords if self._carried else {}
@@ -57,15 +54,12 @@ class Launcher:
         return (self._carried or CarriedSettings.capture({})).resolve()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._carried is None:
-            arguments = vars(CarriedSettings.capture({})), _this_process()
-        else:
-            arguments = vars(self._carried), self._home  # type: ignore[assignment]
-        return reduce_portably(revive, arguments, type(None))
+        carried = packed(self._carried or CarriedSettings.capture({}))
+        return reduce_portably(revive, (carried, self._origin), type(None))
 
 
-def revive(carried: dict[str, Any], home: str | None) -> Launcher:
+def revive(carried: dict[str, Any], origin: str) -> Launcher:
     """Checkpoints name this function, so its name and arguments are part of their format."""
     # Each result brings the class back to the driver, where cloudpickle writes what arrives over
-    # the original's attributes. The next run there must read the variables anew.
-    return Launcher() if home == _this_process() else Launcher(CarriedSettings(**carried), home)
+    # the original's attributes.
+    return _originals.get(origin) or Launcher(CarriedSettings(**carried), origin)

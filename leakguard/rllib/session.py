@@ -3,22 +3,18 @@
 import atexit
 import os
 import weakref
-from dataclasses import replace
 from typing import Any
 
 import ray
 
-from leakguard.bridge.mailbox import Letter, Mailbox
-from leakguard.bridge.storage import SUBFOLDER, stored_folder
+from leakguard.bridge.storage import SUBFOLDER
+from leakguard.bridge.trial import TrialLink, trial_storage
 from leakguard.failsafe import Fuse
-from leakguard.guard.journal import Journal
+from leakguard.guard.desk import Desk
 from leakguard.probes.gpu import gpu_visible
-from leakguard.records.folder import Folder, folder_at
-from leakguard.records.sample import READINGS_TO_TELL, Sample
-from leakguard.report.announcer import Announcer
+from leakguard.records.folder import folder_at
+from leakguard.records.sample import Sample
 from leakguard.report.metrics import KEY, Metrics, known, leak_metrics
-from leakguard.report.text import say, summary
-from leakguard.report.units import counted
 from leakguard.rllib import agent, internals
 from leakguard.rllib.workers import Workers
 from leakguard.settings import Settings
@@ -26,25 +22,12 @@ from leakguard.settings import Settings
 
 class Session:
     def __init__(self, algorithm: Any, settings: Settings) -> None:
-        self._trial = internals.trial_folder(algorithm) or ""
         self._algorithm = weakref.ref(algorithm)
-        storage = internals.trial_storage(algorithm)
-        self._mailbox = storage and Mailbox(storage.experiment_fs_path)
-        self._listener = self._mailbox and self._mailbox.listener()
-        if self._listener:
-            settings = replace(
-                settings,
-                ignore=settings.ignore + self._listener.ignore,
-                output_dir=settings.output_dir or self._listener.output_dir,
-            )
-        self._announcer = Announcer(settings.on_finding, self._may_print)
-        self._journal = Journal(
-            settings,
-            _folder(algorithm, storage, settings),
-            "algorithm",
-            self._tell,
-            internals.trial_name(self._trial) or None,
-        )
+        storage = trial_storage(algorithm)
+        self._trial = TrialLink(storage) if storage else None
+        own_folder = folder_at(os.path.join(algorithm.logdir, SUBFOLDER))
+        self._desk = Desk(settings, "algorithm", self._trial, own_folder)
+        self._journal = self._desk.journal
         self._watcher = agent.watch(algorithm, "algorithm", settings)
         self._workers = Workers(settings)
         config = algorithm.config
@@ -62,7 +45,8 @@ class Session:
 
     def is_of_earlier_trial(self) -> bool:
         """Tune has reused the actor."""
-        return (self._fuse(internals.trial_folder, self._algorithm()) or self._trial) != self._trial
+        storage = self._trial and self._fuse(trial_storage, self._algorithm())
+        return bool(self._trial and storage and storage.trial_dir_name != self._trial.key)
 
     def reach_workers(self) -> None:
         self._workers_fuse(self._exchange, None)
@@ -101,16 +85,6 @@ class Session:
             metrics["gpu_bytes"] = known(sum(on_gpu) if on_gpu else None)
         return metrics
 
-    def _may_print(self, topic: str) -> bool:
-        """Ray forwards a trial's output to the driver, so only one trial prints each message."""
-        return not self._listener and (not self._mailbox or self._mailbox.claim(topic))
-
-    def _tell(self) -> None:
-        findings = self._journal.ledger.all()
-        if self._listener:
-            self._mailbox.send(Letter(self._trial, findings))
-        self._announcer.update(findings)
-
     def _cleanup(self) -> None:
         algorithm = self._algorithm()
         self.close()
@@ -129,23 +103,8 @@ class Session:
 
     def _finish(self) -> None:
         self._journal.conclude(self._watcher.finish())
-        self._journal.close()
-        findings = self._journal.ledger.all()
-        if self._listener and findings:
-            self._tell()
-        if self._iterations and not self._mailbox:
-            watched = counted(self._iterations, "iteration")
-            enough = self._iterations >= READINGS_TO_TELL
-            say(summary(findings, watched, enough, self._journal.where(findings)))
+        self._desk.close(self._iterations)
 
 
 def _readings(samples: list[Sample], name: str) -> list[int]:
     return [value for sample in samples if (value := getattr(sample, name)) is not None]
-
-
-def _folder(algorithm: Any, storage: Any, settings: Settings) -> Folder:
-    if settings.output_dir:
-        return folder_at(settings.output_dir)
-    if storage:
-        return stored_folder(storage.storage_filesystem, storage.trial_fs_path)
-    return folder_at(os.path.join(algorithm.logdir, SUBFOLDER))

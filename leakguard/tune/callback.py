@@ -1,13 +1,12 @@
 """The callback that Tune is given."""
 
 import copy
-from dataclasses import replace
 from typing import Any
 
-from ray import cloudpickle
 from ray.tune import Callback
 
 from leakguard.bridge.portable import reduce_portably
+from leakguard.bridge.settings import packed
 from leakguard.failsafe import Fuse
 from leakguard.records.finding import Finding
 from leakguard.settings import CarriedSettings
@@ -85,13 +84,7 @@ class TuneLeakGuard(Callback):  # type: ignore[misc]
         return {name: value for name, value in vars(self).items() if name not in own}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        carried = self._carried
-        try:
-            cloudpickle.dumps(carried.keywords)
-        except Exception:
-            # Tuner saves its callbacks before it starts, and on_finding must not prevent that.
-            carried = replace(carried, keywords=carried.keywords | {"on_finding": None})
-        return reduce_portably(revive, (type(self), vars(carried), self._state()), Callback)
+        return reduce_portably(revive, (type(self), packed(self._carried), self._state()), Callback)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TuneLeakGuard":
         return revive(type(self), vars(self._carried), copy.deepcopy(self._state(), memo))

@@ -6,15 +6,20 @@ from leakguard.detect import DRIVER_BYTES, Growth, SeriesJudge
 from leakguard.guard.case import MEMORY, claim_of
 from leakguard.guard.outlook import Claim
 from leakguard.records.finding import Finding
+from leakguard.records.sample import ResultSample
 
 _SIGNAL = "driver_bytes"
 _FEW_TRIALS = 20
 _WARM_UP_TRIALS = 3
+_SETTLED_RESULTS = 12
 # Tune also keeps each trial's saved state and last result, which come to less than its history.
 _MOST_PER_HISTORY_BYTE = 2.5
 # Of a trimmed trial it keeps the last result, and a few copies of the config in it.
 _MOST_PER_RESULT_BYTE = 3
 _BASE_BYTES = 48 << 10
+# Its loggers keep files, a thread and buffers for each trial that has started and not finished.
+_MOST_HANDLES_PER_LIVE_TRIAL = 8
+_LIVE_BYTES = 256 << 10
 
 
 class TrialCost:
@@ -24,10 +29,25 @@ class TrialCost:
         self._finished = 0
         self._judge = SeriesJudge(_SIGNAL, DRIVER_BYTES)
         self._history_bytes = 0
+        self._live: set[str] = set()
+        self._most_live = self._largest_result = self._largest_history = 0
         self._first = self._last = (0.0, 0)
 
-    def add(self, seconds: float, private_bytes: int | None, history_bytes: int) -> None:
+    def note_start(self, trial_id: str) -> None:
+        self._live.add(trial_id)
+        self._most_live = max(self._most_live, len(self._live))
+
+    def note_result(self, sample: ResultSample) -> None:
+        # Later results may be larger because they leak.
+        if sample.iteration <= _SETTLED_RESULTS:
+            self._largest_result = max(self._largest_result, sample.result_bytes)
+            self._largest_history = max(self._largest_history, sample.history_bytes or 0)
+
+    def add(
+        self, trial_id: str, seconds: float, private_bytes: int | None, history_bytes: int
+    ) -> None:
         """A trial has finished, and `history_bytes` of its history stay in memory."""
+        self._live.discard(trial_id)
         self._finished += 1
         self._history_bytes += history_bytes
         if private_bytes is not None:
@@ -36,10 +56,16 @@ class TrialCost:
             if self._finished == _WARM_UP_TRIALS:
                 self._first = self._last
 
-    def expected_bytes(self, result_bytes: float) -> float:
-        """The most that Tune has kept of all finished trials, whose results have this size."""
-        each = _BASE_BYTES + _MOST_PER_RESULT_BYTE * result_bytes
-        return self._finished * each + _MOST_PER_HISTORY_BYTE * self._history_bytes
+    def explains(self, growth: Growth, results: int) -> bool:
+        """Whether the trials can account for this growth, so that it needs no look."""
+        rise = growth.per_iteration * (results - growth.since_iteration)
+        result, history = self._largest_result, self._largest_history
+        kept = _BASE_BYTES + _MOST_PER_RESULT_BYTE * result
+        if growth.signal != MEMORY:
+            return rise <= self._most_live * _MOST_HANDLES_PER_LIVE_TRIAL
+        rise -= self._most_live * (_LIVE_BYTES + kept + _MOST_PER_HISTORY_BYTE * history)
+        finished = self._finished * kept + _MOST_PER_HISTORY_BYTE * self._history_bytes
+        return rise <= finished * (1 - growth.since_iteration / results)
 
     def revise(self, claims: list[Claim]) -> list[Claim]:
         """What a look finds in the user's code stands. The rest is the cost of the trials."""

@@ -14,11 +14,13 @@ from leakguard.records.sample import ResultSample
 
 _LARGEST = 3
 _REMEMBERED = 64
+_WINDOWED = frozenset(("hist_stats", "custom_metrics", "episode_media"))
 
 
 class ResultWatch:
-    def __init__(self, trial_id: str) -> None:
+    def __init__(self, trial_id: str, folder: str) -> None:
         self.trial_id = trial_id
+        self.folder = folder
         self.process = f"trial:{trial_id}"
         self._bytes = SeriesJudge("result_bytes", RESULT_BYTES)
         self._keys = SeriesJudge("result_keys", RESULT_KEYS)
@@ -33,10 +35,11 @@ class ResultWatch:
         size = measure(result)
         history_bytes, metrics = history or (None, 0)
         self._count += 1
-        self._bytes.add(self._count, seconds, size.bytes)
+        windowed = _bytes_in_filling_window(result, size)
+        self._bytes.add(self._count, seconds, size.bytes - windowed)
         # A result with other keys each time stays small, but Tune keeps every key it has seen.
         self._keys.add(self._count, seconds, max(size.keys, metrics))
-        findings = self._findings(size, history)
+        findings = self._findings(size, history, windowed > 0)
         if self._count & (self._count - 1) == 0:
             kept = replace(size, values=_top(size.values), widths=_top(size.widths))
             self._earlier = [*self._earlier[-1:], kept]
@@ -46,7 +49,9 @@ class ResultWatch:
         )
         return sample, findings
 
-    def _findings(self, size: Size, history: tuple[int, int] | None) -> tuple[Finding, ...]:
+    def _findings(
+        self, size: Size, history: tuple[int, int] | None, filling: bool
+    ) -> tuple[Finding, ...]:
         before, self._found = self._found, {}
         keys, grown = self._keys.growth(), self._bytes.growth()
         if keys:
@@ -60,7 +65,9 @@ class ResultWatch:
                 bytes_per_iteration=each * keys.per_iteration,
                 bytes_per_iteration_range=(each * low, each * high),
             )
-        if grown and (larger := before.get(grown.signal) or self._larger_value(size, keys)):
+        if grown and (
+            larger := before.get(grown.signal) or self._larger_value(size, keys, filling)
+        ):
             self._found[grown.signal] = claim_of(larger, grown).finding
         return tuple(self._found.values())
 
@@ -73,9 +80,10 @@ class ResultWatch:
             "report under a fixed set of keys; in a multi-agent env, reuse agent ids",
         )
 
-    def _larger_value(self, size: Size, keys: Growth | None) -> Finding | None:
+    def _larger_value(self, size: Size, keys: Growth | None, filling: bool) -> Finding | None:
         earlier = self._earlier[0]
-        path, gain = _grew_most(earlier.values, size.values)
+        values = {p: n for p, n in size.values.items() if not (filling and _WINDOWED & set(p))}
+        path, gain = _grew_most(earlier.values, values)
         if keys and gain < (size.bytes - earlier.bytes) / 2:
             return None  # The new keys account for it.
         return self._finding(
@@ -95,6 +103,16 @@ class ResultWatch:
             holder=holder,
             description=description,
         )
+
+
+def _bytes_in_filling_window(result: Mapping[Any, Any], size: Size) -> int:
+    """RLlib's old stack reports lists that grow until they hold its smoothing window."""
+    try:
+        episodes = len(result["env_runners"]["hist_stats"]["episode_reward"])
+        filling = episodes < result["config"]["metrics_num_episodes_for_smoothing"]
+    except (LookupError, TypeError):
+        return 0
+    return sum(n for path, n in size.values.items() if _WINDOWED & set(path)) if filling else 0
 
 
 def _top(sizes: dict[Path, int], count: int = _REMEMBERED) -> dict[Path, int]:

@@ -11,6 +11,7 @@ from typing import Any
 from leakguard.bridge.mailbox import Listener, Mailbox
 from leakguard.bridge.storage import stored_folder
 from leakguard.bridge.system_config import system_config
+from leakguard.detect import Growth
 from leakguard.failsafe import Fuse
 from leakguard.fixes.trial_history import Shelf
 from leakguard.guard.journal import Journal
@@ -21,7 +22,7 @@ from leakguard.probes.process import read_memory
 from leakguard.records.finding import Finding
 from leakguard.records.folder import folder_at
 from leakguard.records.format import ResultLine
-from leakguard.records.ledger import Ledger, merge
+from leakguard.records.ledger import merge
 from leakguard.records.sample import READINGS_TO_TELL, Sample
 from leakguard.report.announcer import Announcer
 from leakguard.report.metrics import KEY, join_leak_metrics, known, leak_metrics
@@ -30,10 +31,10 @@ from leakguard.report.units import counted
 from leakguard.settings import Settings
 from leakguard.tune import internals
 from leakguard.tune.driver import TrialCost
+from leakguard.tune.inbox import Inbox
 from leakguard.tune.results import ResultWatch
 
 _SECONDS_BETWEEN_COLLECTIONS = 1.0
-_LATE_LETTERS = 256
 
 sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 """Those that are running."""
@@ -62,8 +63,7 @@ class Session:
         storage = controller and Fuse("recording")(internals.experiment_storage, controller)
         self._journal = Journal(settings, self._folder(storage), "driver", self._tell)
         self._mailbox = storage and self._fuses["mail"](self._listen, storage)
-        self._heard = Ledger()
-        self._ended: dict[str, None] = {}
+        self._inbox = Inbox(self._tell)
         self._collect_at = 0.0
 
         limited = total_trials is not None and 0 < total_trials < sys.maxsize
@@ -72,12 +72,11 @@ class Session:
             "driver",
             settings,
             ray_config=system_config,
-            expected=self._expected_rate,
+            is_expected=self._is_expected,
             revise=self._cost.revise,
         )
         self._pacer = Pacer(partial(self._fuses["driver"], self._step_driver))
         self._sample = Sample("driver", self._pid, 0, 0.0)
-        self._result_bytes = 0
         self._trials: dict[str, ResultWatch] = {}
 
         self._finished: list[Any] = []
@@ -104,12 +103,16 @@ class Session:
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        return merge((*self._journal.ledger.all(), *self._heard.all()))
+        return merge((*self._journal.ledger.all(), *self._inbox.ledger.all()))
 
-    def result_leaks(self, trial_id: str) -> bool:
-        return bool(self._journal.ledger.of((f"trial:{trial_id}", self._pid)))
+    def trial_findings(self, trial_id: str) -> tuple[Finding, ...]:
+        """In its results, and from the guard in its process."""
+        if (watch := self._trials.get(trial_id)) is None:
+            return ()
+        return self._journal.ledger.of((watch.process, self._pid)) + self._inbox.of(watch.folder)
 
     def on_start(self, trial: Any) -> None:
+        self._cost.note_start(trial.trial_id)
         if self._trimmed:
             self._fuses["history"](internals.unshelve, trial)
 
@@ -122,9 +125,13 @@ class Session:
         self._pacer.step()
         metrics["driver_rss_bytes"] = known(self._sample.rss_bytes)
         ledger = self._journal.ledger
-        leaks = leak_metrics(
-            ledger.of(("driver", self._pid)) + ledger.of((f"trial:{trial.trial_id}", self._pid))
+        # A guard that adds its own count to the result is ahead of its letters.
+        in_trial = (
+            ledger.of((f"trial:{trial.trial_id}", self._pid))
+            if from_trial
+            else self.trial_findings(trial.trial_id)
         )
+        leaks = leak_metrics(ledger.of(("driver", self._pid)) + in_trial)
         if self._gpu:
             metrics["gpu_bytes"] = known(self._sample.gpu_bytes)
         if from_trial:
@@ -133,10 +140,12 @@ class Session:
 
     def _measure(self, trial: Any, result: dict[str, Any]) -> dict[str, float]:
         if (watch := self._trials.get(trial.trial_id)) is None:
-            watch = self._trials[trial.trial_id] = ResultWatch(trial.trial_id)
+            watch = self._trials[trial.trial_id] = ResultWatch(
+                trial.trial_id, trial.storage.trial_dir_name
+            )
         history = self._fuses["history"](internals.history_size, trial)
         sample, findings = watch.step(result, history, time.monotonic() - self._started)
-        self._result_bytes = sample.result_bytes
+        self._cost.note_result(sample)
         self._journal.write(watch.process, ResultLine(sample))
         self._journal.set_findings((watch.process, self._pid), findings)
         return {
@@ -145,8 +154,8 @@ class Session:
             "history_bytes": known(sample.history_bytes),
         }
 
-    def _expected_rate(self) -> float:
-        return self._cost.expected_bytes(self._result_bytes) / self._pacer.steps
+    def _is_expected(self, growth: Growth) -> bool:
+        return self._cost.explains(growth, self._pacer.steps)
 
     def _step_driver(self) -> None:
         self._sample = Sample("driver", self._pid, 0, 0.0)
@@ -163,21 +172,16 @@ class Session:
             trial = self._finished.pop()
             if watch := self._trials.pop(trial.trial_id, None):
                 self._journal.retire((watch.process, self._pid))
-            self._ended[trial.storage.trial_dir_name] = None
+            self._inbox.end(trial.storage.trial_dir_name)
             if trial.is_finished():
                 self._trim(trial)
             self._fuses["driver"](self._count_trial, trial)
         if (now := time.monotonic()) >= self._collect_at:
             self._collect_at = now + _SECONDS_BETWEEN_COLLECTIONS
             if self._mailbox:
-                self._fuses["mail"](self._collect, self._mailbox)
+                self._fuses["mail"](self._inbox.collect, self._mailbox)
             if self._shelf:
                 self._fuses["texts"](internals.forget_encoded_values)
-        # A trial's last letter comes after its end, so it is folded in only much later.
-        while len(self._ended) > _LATE_LETTERS:
-            oldest = next(iter(self._ended))
-            del self._ended[oldest]
-            self._heard.retire(oldest)
 
     def _count_trial(self, trial: Any) -> None:
         self._cost.trimming = self._shelf is not None and not self._fuses["trim"].blown
@@ -185,18 +189,13 @@ class Session:
             None if self._cost.trimming else self._fuses["history"](internals.history_size, trial)
         )
         seconds, private = time.monotonic() - self._started, read_memory().private_bytes
-        self._cost.add(seconds, private, history[0] if history else 0)
+        self._cost.add(trial.trial_id, seconds, private, history[0] if history else 0)
 
     def _trim(self, trial: Any) -> None:
         if self._shelf is not None:
             self._fuses["trim"](internals.shelve, self._controller(), trial, self._shelf)
             self._fuses["texts"](internals.forget_encoded_values)
             self._trimmed += not self._fuses["trim"].blown
-
-    def _collect(self, mailbox: Mailbox) -> None:
-        for letter in mailbox.collect():
-            if self._heard.update(letter.trial, letter.findings):
-                self._tell()
 
     def _tell(self) -> None:
         self._announcer.update(self.findings)
@@ -214,4 +213,6 @@ class Session:
             self._trimmed
         )
         note = (trimmed + self._journal.where(self.findings)).strip()
-        say(summary(self.findings, watched, self._pacer.steps >= READINGS_TO_TELL, note))
+        longest = self._inbox.longest_watch
+        enough = (self._pacer.steps if longest is None else longest) >= READINGS_TO_TELL
+        say(summary(self.findings, watched, enough, note))

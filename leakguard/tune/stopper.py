@@ -29,7 +29,8 @@ class LeakStopper(Stopper):  # type: ignore[misc]
         metrics = result.get(KEY)
         in_trial = isinstance(metrics, dict) and metrics.get("leaks", 0) > 0
         results = self._leaking.pop(trial_id, 0) + 1
-        if not in_trial and not any(session.result_leaks(trial_id) for session in sessions):
+        heard = (finding for session in sessions for finding in session.trial_findings(trial_id))
+        if not in_trial and not any(finding.verdict == "leak" for finding in heard):
             return False
         if results < self._patience:
             self._leaking[trial_id] = results

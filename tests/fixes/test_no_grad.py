@@ -200,3 +200,41 @@ def test_a_wrapped_object_copies_pickles_and_dies_as_before():
     assert reference() is None
     watch.close()
     assert gc.callbacks == callbacks
+
+
+def test_a_stale_view_among_the_inputs_does_not_break_the_cut(loop):
+    class Chunked(hooks.Sums):
+        def act(self, x):
+            if self.calls in (1, 200):
+                with torch.no_grad():
+                    self.gains.mul_(0.9)
+                self.kept.append(self.gains.chunk(2)[0])
+            self.total = self.total + self.value(x).mean() + self.kept[-1].sum()
+
+    body = Chunked()
+    body.gains = torch.ones(2, requires_grad=True)
+    loop(body).run(20)
+    with pytest.raises(RuntimeError, match="no_grad"):
+        body.total.backward()
+
+
+def test_with_a_torch_that_it_does_not_know_nothing_is_cut(loop, monkeypatch, caplog):
+    monkeypatch.delattr(torch.autograd, "_unsafe_preserve_version_counter")
+    loops = [loop(hooks.Sums(), no_grad=mode) for mode in ("off", "auto")]
+    for each in loops:
+        each.run(20)
+        each.body.total.backward()
+    assert torch.equal(*(each.body.first.grad for each in loops))
+    assert caplog.text.count("the no_grad fix is now off") == 1
+    caplog.clear()
+
+
+def test_nothing_is_cut_while_the_collector_hides_optimizers(loop):
+    guarded = loop(hooks.TrainsOnLongSums())
+    gc.freeze()
+    try:
+        guarded.run(20)
+    finally:
+        gc.unfreeze()
+    assert guarded.verdicts[-1] == ["leak"]
+    guarded.body.total.backward()

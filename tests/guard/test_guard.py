@@ -1,7 +1,10 @@
+import copy
 import gc
 import json
 import math
+import pickle
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -131,3 +134,18 @@ def test_the_users_exception_passes_through_and_their_objects_are_let_go():
         train()
     gc.collect()
     assert references[0]() is None
+
+
+def test_a_guard_that_has_run_copies_as_its_settings():
+    with Guard(mode="observe") as guard:
+        guard.step()
+        for twin in (copy.deepcopy(guard), pickle.loads(pickle.dumps(guard))):
+            assert (twin.settings, twin.findings) == (guard.settings, [])
+
+
+def test_steps_from_several_threads_are_sampled_in_order(tmp_path):
+    with Guard(output_dir=tmp_path) as guard, ThreadPoolExecutor(4) as pool:
+        guard.step()
+        list(pool.map(lambda _: guard.step(), range(2000)))
+    iterations = [sample.iteration for sample in samples(tmp_path)]
+    assert iterations == sorted(iterations)

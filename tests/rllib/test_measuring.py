@@ -1,5 +1,7 @@
 import math
 import os
+import pickle
+import queue
 import signal
 import time
 
@@ -261,3 +263,11 @@ def make_connector():
             return batch
 
     return lambda *args: Passes()
+
+
+def test_results_pickle_plainly_even_if_on_finding_cannot(tmp_path, without_leakguard):
+    with built(ppo("new", guard(tmp_path, on_finding=queue.Queue().put))) as algorithm:
+        callbacks = algorithm.train()["config"]["callbacks"]
+    (tmp_path / "saved").write_bytes(pickle.dumps(callbacks))
+    code = "import pickle; print(pickle.load(open('saved', 'rb'))[0]._leakguard)"
+    assert python("-c", code, cwd=tmp_path, env=without_leakguard).stdout == "None\n"

@@ -1,5 +1,7 @@
 """The no_grad fix in each place where RLlib calls the user's code."""
 
+from collections import deque
+
 import numpy as np
 import pytest
 import torch
@@ -188,3 +190,12 @@ def test_always_turns_gradients_off_from_the_first_call(place, tmp_path):
     assert body.calls >= STEPS
     assert not body.total.requires_grad
     assert type(vars(Connector)["__call__"]).__name__ == "function"
+
+
+def test_a_small_window_of_graphs_is_bounded_and_not_cut(tmp_path, capsys):
+    body = hooks.KeepsViews()
+    body.kept = deque(maxlen=25 * STEPS)
+    run(ppo("old", guard(tmp_path), Callback), body, 35)
+    assert [finding.verdict for finding in findings(tmp_path)] == ["bounded"]
+    assert len(ours(capsys.readouterr().err)) == 1
+    body.kept[0].backward()

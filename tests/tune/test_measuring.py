@@ -1,6 +1,7 @@
 import csv
 import json
 import math
+import os
 import threading
 from pathlib import Path
 
@@ -8,8 +9,9 @@ import numpy as np
 import pytest
 import torch
 from ray import tune
+from ray.tune.schedulers import HyperBandScheduler
 
-from leakguard import SettingsError
+from leakguard import Guard, SettingsError
 from leakguard.cli import main
 from leakguard.records.format import ResultLine
 from leakguard.tune import LeakStopper, TuneLeakGuard, results
@@ -21,6 +23,7 @@ from tests.support import (
     keys,
     lines,
     ours,
+    samples,
     tensorboard_scalars,
 )
 from tests.tune import trainables
@@ -37,9 +40,8 @@ def run(tmp_path):
             callbacks=list(callbacks),
             storage_path=str(tmp_path),
             reuse_actors=True,
-            max_concurrent_trials=1,
             verbose=0,
-            **options,
+            **{"max_concurrent_trials": 1} | options,
         )
 
     return run
@@ -152,3 +154,64 @@ def test_off_and_bad_settings(run, tmp_path, monkeypatch):
     assert "leakguard" not in trial.last_result
     assert type(trial.metric_analysis) is dict
     assert list(tmp_path.rglob("leakguard*")) == []
+
+
+def test_the_files_and_threads_of_many_paused_trials_are_no_leak(run):
+    told = []
+    scheduler = HyperBandScheduler(metric="total", mode="max", max_t=27)
+    guard = TuneLeakGuard(on_finding=told.append)
+    options = {"scheduler": scheduler, "num_samples": 36, "max_concurrent_trials": None}
+    trials = run(
+        trainables.Steps, {"seed": 1}, guard, resources_per_trial={"cpu": 6}, **options
+    ).trials
+    descriptors = [sample.descriptors for sample in samples(Path(trials[0].path).parent)]
+    assert max(descriptors) - descriptors[0] > 60
+    assert told == []
+
+
+def test_a_guard_in_a_function_is_heard_even_after_its_trial_was_retried(run, tmp_path, capsys):
+    def train(config):
+        retried = os.path.exists(config["mark"])
+        kept = []
+        with Guard() as guard:
+            for _ in range(35):
+                kept.append(b"x" * (0 if retried else MIB))
+                guard.step()
+                tune.report({"loss": 1.0})
+        if not retried:
+            Path(config["mark"]).touch()
+            raise MemoryError
+
+    guard = TuneLeakGuard()
+    (trial,) = run(train, {"mark": str(tmp_path / "mark")}, guard, max_failures=1).trials
+    for (finding,) in (guard.findings, findings(trial.path)):
+        assert (finding.process, finding.holder) == (f"trial:{trial.trial_id}", "kept")
+    first, summary = ours(capsys.readouterr().err)
+    assert "leaks 1 MiB" in first
+    assert "1 open leak" in summary
+
+
+def test_many_short_trials_are_too_short_to_tell(run, tmp_path, capsys):
+    def train(config):
+        with Guard() as guard:
+            for _ in range(18):
+                guard.step()
+                tune.report({"loss": 1.0})
+
+    run(train, {}, TuneLeakGuard(), num_samples=2)
+    assert "36 results of 2 trials, too few to tell" in capsys.readouterr().err
+    assert main(["check", str(tmp_path)]) == 3
+
+
+@pytest.mark.parametrize(("window", "leaks"), [(100, 0), (0, 1)])
+def test_the_old_stacks_smoothing_window_is_no_leak_while_it_fills(window, leaks):
+    watch = results.ResultWatch("a", "a")
+    for episodes in range(1, 200):
+        kept = min(episodes, window or episodes)
+        stats = {"episode_reward": [1.0] * kept, "policy_reward": [1.0] * (64 * kept)}
+        config = {"metrics_num_episodes_for_smoothing": window}
+        _, found = watch.step(
+            {"env_runners": {"hist_stats": stats}, "config": config}, None, episodes
+        )
+        assert len(found) <= leaks
+    assert len(found) == leaks

@@ -13,6 +13,8 @@ from typing import Any
 from leakguard.failsafe import Fuse
 from leakguard.probes.tensors import family, instances
 
+_FROZEN_BY_USER = 10_000
+
 
 class Census:
     def __init__(self, torch: Any) -> None:
@@ -29,6 +31,11 @@ class Census:
     @property
     def broken(self) -> bool:
         return self._fuse.blown
+
+    @property
+    def sees_all(self) -> bool:
+        """`gc.freeze()` hides what it freezes. Python itself freezes a few hundred objects."""
+        return gc.get_freeze_count() < _FROZEN_BY_USER
 
     def search_heap(self) -> None:
         """Also finds what is older than the census, and old tensors given a graph in place."""

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from leakguard.fixes.no_grad.graphs import Graph, mark, merge
+from leakguard.fixes.no_grad.graphs import Graph, mark, merge, node_of
 from leakguard.fixes.no_grad.hooks import Hooks
 
 
@@ -34,27 +34,39 @@ class CutByLeakguard(torch.autograd.Function):  # type: ignore[misc]
 
 def cut(graphs: dict[Graph, list[Any]], hooks: Hooks) -> None:
     """The tensors keep their identity, values and `requires_grad`."""
+    # A tensor that was detached and then not attached would give wrong gradients in silence. So
+    # whatever could fail in another version of torch fails here first, on a tensor of our own.
+    _attach([torch.zeros(())], [], "")
     graph = reduce(merge, graphs)
     leaves = [weakref.ref(node.variable) for node in graph.leaves]
-    graph.leaves.clear()
     # Newest first, because an older tensor may be saved in a newer one's graph.
     tensors = sorted(
         (tensor for tensors in graphs.values() for tensor in tensors),
         key=lambda tensor: -tensor.grad_fn._sequence_nr(),
     )
-    detached = [tensor for tensor in tensors if _detach(tensor)]
-    # `autograd.grad` runs only the nodes on a path to what it was asked for. The new node takes
-    # over each such path, or the gradient would silently lack the part that was cut. Tensors that
-    # only the old graph held have just gone, and nobody can ask for them.
-    inputs = [found for choices in graph.inputs if (found := _first_alive(choices)) is not None]
-    trainable = [leaf for reference in leaves if (leaf := reference()) is not None]
-    graph.leaves = {
-        torch.autograd.graph.get_gradient_edge(leaf).node
-        for leaf in trainable
-        if leaf.requires_grad
-    }
-    if not detached:
-        return
+    graph.leaves.clear()
+    detached: list[Any] = []
+    inputs: list[Any] = []
+    try:
+        detached += filter(_detach, tensors)
+        inputs = [found for each in graph.inputs if (found := _first_alive(each)) is not None]
+    finally:
+        # `autograd.grad` runs only the nodes on a path to what it was asked for. The new node
+        # takes over each such path, or the gradient would silently lack the part that was cut.
+        # Tensors that only the old graph held have just gone, and nobody can ask for them.
+        alive = [leaf for reference in leaves if (leaf := reference()) is not None]
+        trainable = [leaf for leaf in alive if leaf.requires_grad]
+        if detached:
+            _attach(detached, trainable + inputs, graph.hook.name)
+    graph.leaves = {torch.autograd.graph.get_gradient_edge(leaf).node for leaf in trainable}
+    if detached:
+        graph.inputs = [[weakref.ref(tensor)] for tensor in inputs]
+        graph.inputs.append([weakref.ref(tensor) for tensor in detached])
+        graph.bare = True
+        mark(detached[0].grad_fn, graph, hooks)
+
+
+def _attach(detached: list[Any], inputs: list[Any], hook: str) -> None:
     # Other graphs may have saved these values, and would refuse a version that has moved on.
     with (
         torch.inference_mode(False),
@@ -62,13 +74,9 @@ def cut(graphs: dict[Graph, list[Any]], hooks: Hooks) -> None:
         torch.autograd._unsafe_preserve_version_counter(tuple(detached)),
     ):
         anchor = torch.zeros((), requires_grad=True)
-        CutByLeakguard.apply(graph.hook.name, len(detached), *detached, anchor, *trainable, *inputs)
+        CutByLeakguard.apply(hook, len(detached), *detached, anchor, *inputs)
     # A node that a gradient only arrives at is not run, but its tensors' hooks are.
-    detached[0].register_hook(partial(_refuse, graph.hook.name))
-    graph.inputs = [[weakref.ref(tensor)] for tensor in inputs]
-    graph.inputs.append([weakref.ref(tensor) for tensor in detached])
-    graph.bare = True
-    mark(detached[0].grad_fn, graph, hooks)
+    detached[0].register_hook(partial(_refuse, hook))
 
 
 def _detach(tensor: Any) -> bool:
@@ -87,6 +95,6 @@ def _detach(tensor: Any) -> bool:
 
 def _first_alive(choices: list[weakref.ref[Any]]) -> Any:
     for reference in choices:
-        if (tensor := reference()) is not None and tensor.requires_grad:
+        if (tensor := reference()) is not None and node_of(tensor) is not None:
             return tensor
     return None

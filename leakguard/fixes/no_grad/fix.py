@@ -53,6 +53,11 @@ class GraphFix:
     def findings(self, process: str) -> list[Finding]:
         return [pile.finding(process) for pile in self._piles.values() if pile.convicted]
 
+    def spare(self, hook_name: str | None) -> None:
+        """This hook's pile has a low ceiling, so a cut would gain little."""
+        for hook, pile in self._piles.items():
+            pile.harmless |= hook.name == hook_name
+
     def step(self, before_first_cut: Callable[[], object]) -> None:
         self._iteration += 1
         census = self._census
@@ -71,11 +76,11 @@ class GraphFix:
             self._spare_the_trained(old, census)
             pile.judge(own, Point(self._iteration, _bytes_in_use()))
             if pile.convicted and self._may_cut:
-                doomed = {g: graphs.pop(g) for g in old if not (g.trained or g.bare)}
-                if doomed and not pile.was_cut:
+                doomed = [graph for graph in old if not (graph.trained or graph.bare)]
+                if doomed and not pile.was_cut and not pile.harmless:
                     before_first_cut()
-                if doomed or pile.was_cut:
-                    others += self._cut(pile, doomed)
+                if pile.was_cut or (doomed and not pile.harmless):
+                    others += self._cut(pile, {graph: graphs.pop(graph) for graph in doomed})
             self._thin_out([graph for graph in old if graph in graphs], graphs)
         census.keep(others + [tensor for tensors in graphs.values() for tensor in tensors])
 
@@ -97,9 +102,10 @@ class GraphFix:
         for optimizer in census.optimizers():
             for group in getattr(optimizer, "param_groups", ()):
                 weights[id(optimizer) in library].update(map(id, group["params"]))
+        blind = not census.sees_all
         for graph in graphs:
             # A weight with a gradient and no optimizer is being trained by hand.
-            graph.trained = any(
+            graph.trained = blind or any(
                 id(leaf) in weights[False]
                 or (leaf.grad is not None and id(leaf) not in weights[True])
                 for leaf in (node.variable for node in graph.leaves)

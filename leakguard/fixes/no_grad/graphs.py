@@ -43,7 +43,7 @@ def mark(node: Any, graph: Graph, hooks: Hooks) -> None:
 def survey(tensors: list[Any], hooks: Hooks, now: int) -> tuple[dict[Graph, list[Any]], list[Any]]:
     """The tensors that hooks made, by graph, and the others that have a graph."""
     roots = sorted(
-        ((node, tensor) for tensor in tensors if (node := _node(tensor)) is not None),
+        ((node, tensor) for tensor in tensors if (node := node_of(tensor)) is not None),
         key=lambda root: root[0]._sequence_nr(),
     )
     seen: dict[Any, Graph] = {}
@@ -64,7 +64,7 @@ def survey(tensors: list[Any], hooks: Hooks, now: int) -> tuple[dict[Graph, list
     return by_graph, list(outside.values())
 
 
-def _node(tensor: Any) -> Any:
+def node_of(tensor: Any) -> Any:
     try:
         return tensor.grad_fn
     except RuntimeError:

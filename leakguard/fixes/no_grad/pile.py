@@ -38,6 +38,7 @@ class Pile:
         self.patience = PATIENCE
         self.suspected = False
         self.convicted = False
+        self.harmless = False
         self._oldest = self._deepest = 0
         self._start = Point(0, 0)
         self._points: deque[Point] = deque(maxlen=64)
@@ -110,8 +111,8 @@ class Pile:
             source=self.hook.source,
             owner="user",
             advice=(
-                "its graphs reach weights that you train, so they are left alone: call detach() "
-                "on what you keep and never backpropagate through"
+                "its graphs may reach weights that you train, so they are left alone: call "
+                "detach() on what you keep and never backpropagate through"
                 if self._trained
                 else "call detach() on what it keeps, or compute that under torch.no_grad()"
             ),

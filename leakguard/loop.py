@@ -5,18 +5,16 @@ from functools import partial
 from typing import Any
 
 from leakguard.failsafe import Fuse
-from leakguard.guard.journal import Journal
+from leakguard.guard.desk import Desk, Trial
+from leakguard.guard.outlook import RayConfig
 from leakguard.guard.pacer import Pacer
 from leakguard.guard.watcher import Watcher
 from leakguard.probes.gpu import gpu_visible
 from leakguard.records.finding import Finding
-from leakguard.records.folder import folder_at
-from leakguard.records.sample import READINGS_TO_TELL
-from leakguard.report.announcer import Announcer
 from leakguard.report.metrics import Metrics, known, leak_metrics
-from leakguard.report.text import say, summary
-from leakguard.report.units import counted
 from leakguard.settings import Settings, load_settings
+
+_WITHOUT_RAY = ("driver", None, None)
 
 
 class Guard:
@@ -41,6 +39,10 @@ class Guard:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has the same settings, and starts afresh."""
+        return partial(type(self), **vars(self.settings)), ()
+
     def step(self) -> Metrics:
         """Call once an iteration. Returns the latest numbers, ready to log."""
         if self.settings.mode == "off":
@@ -56,7 +58,7 @@ class Guard:
     @property
     def findings(self) -> list[Finding]:
         """Each with its latest verdict, worst first."""
-        return list(self._run.journal.ledger.all()) if self._run else []
+        return list(self._run.desk.journal.ledger.all()) if self._run else []
 
     def close(self) -> None:
         """Finishes the records and prints the summary. Leaving the `with` block calls this."""
@@ -70,32 +72,40 @@ class _Run:
         self.metrics: Metrics = {}
         self.pacer = Pacer(partial(Fuse("the guard"), self._sample))
         self._gpu = gpu_visible()
-        ray = sys.modules.get("ray")
-        under_ray = ray is not None and ray.is_initialized()
-        self._watcher = Watcher("driver", settings, ray_config=dict if under_ray else None)
-        announcer = Announcer(settings.on_finding)
-        folder = folder_at(settings.output_dir) if settings.output_dir else None
-        self.journal: Journal = Journal(
-            settings, folder, "loop", lambda: announcer.update(self.journal.ledger.all())
-        )
+        process, ray_config, trial = Fuse("the link to Ray")(_place) or _WITHOUT_RAY
+        self._watcher = Watcher(process, settings, ray_config=ray_config)
+        self.desk = Desk(settings, "loop", trial)
 
     def _sample(self) -> None:
         reading = self._watcher.step(self.pacer.steps)
-        self.journal.record(reading)
+        self.desk.journal.record(reading)
         sample = reading.sample
         self.metrics = {
             "rss_bytes": known(sample.rss_bytes),
             "private_bytes": known(sample.private_bytes),
             "tensors": known(sample.tensors),
-            **leak_metrics(self.journal.ledger.open()),
+            **leak_metrics(self.desk.journal.ledger.open()),
             **({"gpu_bytes": known(sample.gpu_bytes)} if self._gpu else {}),
         }
 
     def close(self) -> None:
         self.closed = True
-        self.journal.conclude(self._watcher.finish())
-        self.journal.close()
-        steps = self.pacer.steps
-        watched, enough = counted(steps, "iteration"), steps >= READINGS_TO_TELL
-        findings = self.journal.ledger.all()
-        say(summary(findings, watched, enough, self.journal.where(findings)))
+        self.desk.journal.conclude(self._watcher.finish())
+        self.desk.close(self.pacer.steps)
+
+
+def _place() -> tuple[str, RayConfig | None, Trial | None]:
+    """This process's name and links, if it runs under Ray. It never starts or imports Ray."""
+    ray = sys.modules.get("ray")
+    if ray is None or not ray.is_initialized():
+        return _WITHOUT_RAY
+    from leakguard.bridge.system_config import system_config
+    from leakguard.bridge.trial import TrialLink, own_actor, trial_storage
+
+    if storage := trial_storage():
+        trial = TrialLink(storage)
+        return f"trial:{trial.name}", system_config, trial
+    if (actor := own_actor()) is not None:
+        actor_id = ray.get_runtime_context().get_actor_id()
+        return f"actor:{type(actor).__name__}:{actor_id[:8]}", system_config, None
+    return "driver", system_config, None

@@ -1,0 +1,21 @@
+"""Settings on their way into a pickle."""
+
+from typing import Any, NoReturn
+
+from ray import cloudpickle
+
+from leakguard.settings import CarriedSettings
+
+
+def packed(carried: CarriedSettings) -> dict[str, Any]:
+    """Ray pickles callbacks even where they never leave the process, and that must not fail."""
+    try:
+        cloudpickle.dumps(carried.keywords)
+    except Exception:
+        return vars(carried) | {"keywords": carried.keywords | {"on_finding": left_behind}}
+    return vars(carried)
+
+
+def left_behind(finding: object) -> NoReturn:
+    """Checkpoints name this function, so its name is part of their format."""
+    raise TypeError("it cannot be pickled, so it did not come along to this process")

@@ -1,0 +1,52 @@
+"""A guard's link to the Tune trial that it runs in."""
+
+import re
+import uuid
+from typing import Any
+
+import ray
+
+from leakguard.bridge.mailbox import Letter, Mailbox
+from leakguard.bridge.storage import stored_folder
+from leakguard.records.finding import Finding
+from leakguard.records.folder import folder_at
+
+
+def own_actor() -> Any:
+    """The object that this process is the Ray actor of, or None."""
+    worker = ray._private.worker.global_worker
+    return worker.actors.get(worker.actor_id) if worker.mode == ray.WORKER_MODE else None
+
+
+def trial_storage(trainable: Any = None) -> Any:
+    """Tune's storage context for this trainable, or else for the trial that this process runs."""
+    for each in (trainable, own_actor()):
+        storage = getattr(each, "__dict__", {}).get("_storage")
+        if storage and type(storage).__name__ == "StorageContext" and storage.trial_dir_name:
+            return storage
+    return None
+
+
+class TrialLink:
+    def __init__(self, storage: Any) -> None:
+        self.key: str = storage.trial_dir_name
+        # RLlib drops the trial's id on its way in. A folder that the user named has none.
+        match = re.search(r"_([0-9a-f]{5}_\d{5,}|[0-9a-f]{8})_\d+_", self.key)
+        self.name = match[1] if match else self.key
+        self._sender = uuid.uuid4().hex
+        self._mailbox = Mailbox(storage.experiment_fs_path)
+        self._listener = listener = self._mailbox.listener()
+        self.ignore = listener.ignore if listener else ()
+        self.folder = (
+            folder_at(listener.output_dir)
+            if listener and listener.output_dir
+            else stored_folder(storage.storage_filesystem, storage.trial_fs_path)
+        )
+
+    def send(self, findings: tuple[Finding, ...], iterations: int) -> None:
+        if self._listener:
+            self._mailbox.send(Letter(self.key, self._sender, findings, iterations))
+
+    def may_print(self, topic: str) -> bool:
+        """Ray forwards a trial's output to the driver, so only one trial prints each message."""
+        return not self._listener and self._mailbox.claim(topic)
