@@ -44,7 +44,7 @@ class Watcher:
         roots: Roots = dict,
         buffer: Buffer | None = None,
         graphs: GraphWatch | None = None,
-        is_expected: Callable[[Growth], bool] = lambda growth: False,
+        is_expected: Callable[[Growth, Sample], bool] = lambda growth, sample: False,
         revise: Callable[[list[Claim]], Sequence[Claim]] = tuple,
     ) -> None:
         """`is_expected` and `revise` let an adapter add what only it knows: which growth
@@ -122,7 +122,7 @@ class Watcher:
             growth.signal: growth
             for judge in self._judges()
             for growth in judge.growths()
-            if not self._is_expected(growth)
+            if not self._is_expected(growth, self._recent[-1])
         }
 
     def _conclude(self, last: Sample) -> None:

@@ -6,7 +6,7 @@ from leakguard.detect import DRIVER_BYTES, Growth, SeriesJudge
 from leakguard.guard.case import MEMORY, claim_of
 from leakguard.guard.outlook import Claim
 from leakguard.records.finding import Finding
-from leakguard.records.sample import ResultSample
+from leakguard.records.sample import ResultSample, Sample
 
 _SIGNAL = "driver_bytes"
 _FEW_TRIALS = 20
@@ -29,9 +29,13 @@ class TrialCost:
         self._finished = 0
         self._judge = SeriesJudge(_SIGNAL, DRIVER_BYTES)
         self._history_bytes = 0
+        self._start: Sample | None = None
         self._live: set[str] = set()
         self._most_live = self._largest_result = self._largest_history = 0
         self._first = self._last = (0.0, 0)
+
+    def note_sample(self, sample: Sample) -> None:
+        self._start = self._start or sample
 
     def note_start(self, trial_id: str) -> None:
         self._live.add(trial_id)
@@ -56,9 +60,12 @@ class TrialCost:
             if self._finished == _WARM_UP_TRIALS:
                 self._first = self._last
 
-    def explains(self, growth: Growth, results: int) -> bool:
+    def explains(self, growth: Growth, sample: Sample) -> bool:
         """Whether the trials can account for this growth, so that it needs no look."""
-        rise = growth.per_iteration * (results - growth.since_iteration)
+        results = sample.iteration
+        # A rate is held for a while after its growth has ended.
+        ever = (getattr(sample, growth.signal) or 0) - (getattr(self._start, growth.signal, 0) or 0)
+        rise = min(growth.per_iteration * (results - growth.since_iteration), ever)
         result, history = self._largest_result, self._largest_history
         kept = _BASE_BYTES + _MOST_PER_RESULT_BYTE * result
         if growth.signal != MEMORY:

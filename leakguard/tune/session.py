@@ -11,7 +11,6 @@ from typing import Any
 from leakguard.bridge.mailbox import Listener, Mailbox
 from leakguard.bridge.storage import stored_folder
 from leakguard.bridge.system_config import system_config
-from leakguard.detect import Growth
 from leakguard.failsafe import Fuse
 from leakguard.fixes.trial_history import Shelf
 from leakguard.guard.journal import Journal
@@ -72,7 +71,7 @@ class Session:
             "driver",
             settings,
             ray_config=system_config,
-            is_expected=self._is_expected,
+            is_expected=self._cost.explains,
             revise=self._cost.revise,
         )
         self._pacer = Pacer(partial(self._fuses["driver"], self._step_driver))
@@ -154,13 +153,11 @@ class Session:
             "history_bytes": known(sample.history_bytes),
         }
 
-    def _is_expected(self, growth: Growth) -> bool:
-        return self._cost.explains(growth, self._pacer.steps)
-
     def _step_driver(self) -> None:
         self._sample = Sample("driver", self._pid, 0, 0.0)
         reading = self._watcher.step(self._pacer.steps)
         self._sample = reading.sample
+        self._cost.note_sample(reading.sample)
         self._journal.record(reading)
 
     def on_end_of_trial(self, trial: Any) -> None:

@@ -187,7 +187,7 @@ def test_a_guard_in_a_function_is_heard_even_after_its_trial_was_retried(run, tm
     for (finding,) in (guard.findings, findings(trial.path)):
         assert (finding.process, finding.holder) == (f"trial:{trial.trial_id}", "kept")
     first, summary = ours(capsys.readouterr().err)
-    assert "leaks 1 MiB" in first
+    assert f"trial:{trial.trial_id} leaks" in first
     assert "1 open leak" in summary
 
 
@@ -215,3 +215,20 @@ def test_the_old_stacks_smoothing_window_is_no_leak_while_it_fills(window, leaks
         )
         assert len(found) <= leaks
     assert len(found) == leaks
+
+
+def test_in_the_driver_a_callbacks_leak_is_told_from_untrimmed_histories(run):
+    class Keeps(tune.Callback):
+        def __init__(self):
+            self.frames = []
+
+        def on_trial_result(self, iteration, trials, trial, result, **info):
+            self.frames.append(b"x" * MIB)
+
+    guard = TuneLeakGuard(mode="observe")
+    run(
+        trainables.Wide, {"seed": 1}, guard, Keeps(), num_samples=50, stop={"training_iteration": 3}
+    )
+    users, tunes = sorted(guard.findings, key=lambda finding: finding.kind)
+    assert (users.kind, users.source_text) == ("python-object", 'self.frames.append(b"x" * MIB)')
+    assert (tunes.kind, tunes.verdict) == ("tune-driver", "leak")

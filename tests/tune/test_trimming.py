@@ -123,11 +123,6 @@ def test_every_answer_is_the_same_live_and_reloaded(tmp_path, options):
     assert saved[0].keys() == fresh[0].keys()
 
 
-class Wide(trainables.Steps):
-    def step(self):
-        return {f"metric_{i}": random.random() for i in range(151)}
-
-
 class Meter(tune.Callback):
     """Python's bytes in use for each finished trial, once Tune has saved its state."""
 
@@ -153,7 +148,7 @@ def test_a_finished_trial_keeps_a_tenth_or_less(tmp_path, monkeypatch):
         for mode in ("observe", "fix"):
             meter = Meter()
             tune.run(
-                Wide,
+                trainables.Wide,
                 config={f"setting_{i}": i for i in range(200)},
                 callbacks=[TuneLeakGuard(mode=mode), meter],
                 storage_path=str(tmp_path / mode),

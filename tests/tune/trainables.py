@@ -51,3 +51,9 @@ class Growing(Steps):
         if grows == "other keys":
             return {f"agent_{count}_{i}": 1.0 for i in range(4)}
         return {"loss": 1.0}
+
+
+class Wide(Steps):
+    def step(self):
+        draw = random.Random(self.trial_id + str(self.iteration)).random
+        return {f"metric_{i}": draw() for i in range(151)}

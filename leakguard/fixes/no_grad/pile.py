@@ -51,7 +51,12 @@ class Pile:
         """`graphs` are all that the hook has alive."""
         oldest = min((graph.born for graph in graphs), default=now.iteration)
         if self._freed:
-            self._trained = depth([g for g in graphs if g.trained and not g.bare]) >= _MIN_DEPTH
+            recent = [
+                g
+                for g in graphs
+                if g.trained and now.iteration - g.grown < self.patience + _MIN_DEPTH
+            ]
+            self._trained = depth(recent) >= _MIN_DEPTH
             return
         deep = depth(graphs)
         if oldest != self._oldest or deep <= max(_HONEST_DEPTH, self._deepest // 2):
