@@ -9,7 +9,8 @@ import sys
 import time
 from collections.abc import Callable
 
-from leakguard.detect import GPU_BYTES, ProcessJudge, SeriesJudge
+from leakguard.detect import ProcessJudge, SeriesJudge
+from leakguard.detect.scale import LIVE_BYTES
 from leakguard.records.sample import Sample
 
 MIB = 2**20
@@ -47,7 +48,7 @@ def main(steps: int) -> None:
     print(f"{'judge':<13}{'series':<9}{'first us':>9}{'last us':>9}{'ratio':>7}{'state KiB':>11}")
     for name, shape in SHAPES.items():
         for judge, step in (
-            (SeriesJudge("bytes", GPU_BYTES), step_series),
+            (SeriesJudge("bytes", LIVE_BYTES), step_series),
             (ProcessJudge(), step_process),
         ):
             first, _, last = (

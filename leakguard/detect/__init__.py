@@ -5,7 +5,6 @@ from leakguard.detect.forecast import Forecast, forecast, overflow
 from leakguard.detect.process import ProcessJudge
 from leakguard.detect.scale import (
     DRIVER_BYTES,
-    GPU_BYTES,
     PRIVATE_BYTES,
     RESULT_BYTES,
     RESULT_KEYS,
@@ -15,7 +14,6 @@ from leakguard.detect.series import Growth, SeriesJudge
 
 __all__ = [
     "DRIVER_BYTES",
-    "GPU_BYTES",
     "PRIVATE_BYTES",
     "RESULT_BYTES",
     "RESULT_KEYS",

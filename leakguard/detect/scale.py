@@ -45,7 +45,6 @@ class Scale:
 # 3 KiB in what they have allocated and not freed.
 PRIVATE_BYTES = Scale(12 * MIB, 0.75 * MIB, 48 * KIB, 256 * KIB, vast=2048 * MIB)
 LIVE_BYTES = Scale(8 * MIB, 0.75 * MIB, 8 * KIB, 16 * KIB, vast=256 * MIB)
-GPU_BYTES = Scale(12 * MIB, 0.75 * MIB, 8 * KIB, 16 * KIB, vast=256 * MIB)
 
 # An iteration is a finished trial, and Tune keeps something of every trial by design.
 DRIVER_BYTES = Scale(16 * MIB, 0.375 * MIB, 128 * KIB, vast=512 * MIB)

@@ -85,14 +85,16 @@ def take(
     for group in (roots.preferred(named()), found.user):
         for root in group:
             heap.add_root(root)
-        heap.walk(start + _USER_ENDS * TIME_BOX)
+        # On a busy machine, finding the roots can take all of this stage's time.
+        heap.walk(max(start + _USER_ENDS * TIME_BOX, time.monotonic() + 0.05 * TIME_BOX))
     smallest: dict[int, float] = dict.fromkeys(heap.roots, 1 if counting else _SMALLEST_USER)
     is_crowded = bool(heap.cut)
     span = None
     if not (counting or is_crowded or sys.getallocatedblocks() > _MAX_BLOCKS_FOR_GARBAGE):
         span = _walk_garbage(heap, start + _GARBAGE_ENDS * TIME_BOX)
     heap.read_with(counting or library_reader_for, COARSE)
-    for root in found.libraries:
+    # Where the user's own objects did not fit, the time that is left goes to naming them.
+    for root in () if is_crowded else found.libraries:
         heap.add_root(root)
     heap.walk(start + _LIBRARIES_END * TIME_BOX, without_code)
     for index in heap.roots:

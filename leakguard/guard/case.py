@@ -19,6 +19,7 @@ _SHARE_OF_TIME = 0.015
 _SECONDS_ON_CREDIT = 15.0
 _ITERATIONS_BETWEEN_LOOKS = 50
 _EMPTY_LOOKS_TO_REPORT = 3
+_TRIES_WHEN_CUT_SHORT = 3
 _LONG = 20
 _MAKES_FILES = re.compile(
     r"share|shm|open\(|mmap|memmap|save|dump|write|tofile|temp", re.IGNORECASE
@@ -111,9 +112,15 @@ class Case:
         else:
             young = any(_is_suspect(cause) and not _is_old(cause) for cause in self.causes)
             urgent = waited >= 5 and self._is_outdated(sample, growth)
+            urgent |= self._was_cut_short() and self._answers < _TRIES_WHEN_CUT_SHORT
             urgent |= young and waited >= _LONG * self._answers
         routine = waited >= _ITERATIONS_BETWEEN_LOOKS << min(self._answers, 30)
         return (urgent or routine) and self._looks.affordable(sample, urgent)
+
+    def _was_cut_short(self) -> bool:
+        """On a busy machine the time box can end a look before it has reached the holder."""
+        found = self._explanation
+        return found is not None and found.partial and (found.unexplained_share or 0) >= 0.5
 
     def _is_outdated(self, sample: Sample, growth: Growth) -> bool:
         """The rate has changed, or growth goes on well past the ceiling that explained it."""

@@ -7,14 +7,13 @@ from hypothesis import strategies as st
 
 from leakguard.detect import (
     DRIVER_BYTES,
-    GPU_BYTES,
     RESULT_BYTES,
     RESULT_KEYS,
     BufferFill,
     ProcessJudge,
     SeriesJudge,
 )
-from leakguard.detect.scale import SHM_FILES
+from leakguard.detect.scale import LIVE_BYTES, PRIVATE_BYTES, SHM_FILES
 from leakguard.records.sample import Sample
 from tests.detect.shapes import KIB, MIB
 
@@ -40,8 +39,8 @@ def first_growth(scale, series, count=400):
         (RESULT_KEYS, lambda i: 150 + 120 * (i > 10), None),
         (DRIVER_BYTES, lambda i: 620 * KIB * i, 40),
         (DRIVER_BYTES, lambda i: 105 * KIB * i, None),
-        (GPU_BYTES, lambda i: 2 * MIB * (i // 2), 22),
-        (GPU_BYTES, lambda i: 512 * MIB * min(i, 6), None),
+        (LIVE_BYTES, lambda i: 2 * MIB * (i // 2), 22),
+        (LIVE_BYTES, lambda i: 512 * MIB * min(i, 6), None),
         (SHM_FILES, lambda i: i, 22),
         (SHM_FILES, lambda i: i % 8, None),
     ],
@@ -51,7 +50,7 @@ def test_scales(scale, series, found):
 
 
 def test_state_stays_small_and_a_very_late_leak_is_found_in_time():
-    judge = SeriesJudge("gpu_bytes", GPU_BYTES)
+    judge = SeriesJudge("live_bytes", LIVE_BYTES)
     for iteration in range(100_023):
         judge.add(iteration, float(iteration), MIB * max(iteration - 100_000, 0))
     assert judge.growth().per_iteration == pytest.approx(MIB)
@@ -74,7 +73,7 @@ def test_repeated_iterations_and_values_that_are_not_numbers_are_skipped():
     gaps=st.lists(st.integers(1, 3), min_size=22, max_size=90),
 )
 def test_any_urgent_line_is_measured_exactly(rate, base, start, gaps):
-    judge, steps = SeriesJudge("gpu_bytes", GPU_BYTES), 0
+    judge, steps = SeriesJudge("live_bytes", LIVE_BYTES), 0
     for gap in gaps:
         steps += gap
         judge.add(start + steps, steps / 2, base + rate * steps)
@@ -85,7 +84,7 @@ def test_any_urgent_line_is_measured_exactly(rate, base, start, gaps):
 @given(st.lists(st.floats(0, 11 * MIB), min_size=30, max_size=200))
 def test_a_series_within_a_narrow_band_never_grows(values):
     values.sort()
-    assert first_growth(GPU_BYTES, lambda i: values[i - 1], len(values)) is None
+    assert first_growth(PRIVATE_BYTES, lambda i: values[i - 1], len(values)) is None
 
 
 @seeded
