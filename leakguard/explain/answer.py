@@ -17,7 +17,7 @@ _SMALLEST = 48 * _KIB  # Over the whole window, which is sized to hold 3 MiB of 
 _SMALLEST_REMAINDER = 512 * _KIB
 _ALWAYS_WORTH_NAMING = 256 * _KIB  # An iteration.
 _MAX_CAUSES = 8
-_DRIVES_RAY = re.compile(r"\.(train|evaluate|sample|fit|training_step)\(")
+_DRIVES_RAY = re.compile(r"\.(train|evaluate|sample|fit|training_step|run)\(")
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,16 @@ CATALOGUE = (
         "each sample()",
         name="_done_episodes_for_metrics",
     ),
+    Known(
+        'Tune keeps every result of a running trial: with mode="fix", leakguard releases them',
+        name="_tracked_actors_to_task_futures",
+        native=True,
+    ),
+    Known(
+        "Tune keeps the whole result of each checkpoint that it keeps: set "
+        "CheckpointConfig(num_to_keep=...), or save checkpoints less often",
+        name="_checkpoint_results",
+    ),
     Known(_SMOOTHING, name="_episode_history", types=("ray.Algorithm",)),
     Known(
         "RLlib keeps a metric for each key and each agent id for ever: have the env reuse a fixed "

@@ -120,6 +120,17 @@ def forget_encoded_values() -> None:
             debug._logged.discard(key)
 
 
+def release_old_results(controller: Any) -> None:
+    """Tune notes each call to a trial so as to cancel it, and never forgets those that returned.
+
+    Each note is an object ref, which keeps that whole result until the trial's actor ends.
+    """
+    manager = controller._actor_manager
+    pending = manager._actor_task_events.get_futures()
+    for futures in manager._tracked_actors_to_task_futures.values():
+        futures.intersection_update(pending)
+
+
 def unshelve(trial: Any) -> None:
     """For a finished trial that runs again, as a scheduler of the user's could make it."""
     for name in _HISTORIES:

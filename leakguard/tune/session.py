@@ -56,6 +56,7 @@ class Session:
                 ("history", "measuring metric histories"),
                 ("trim", "trimming the history of finished trials"),
                 ("texts", "trimming what Tune keeps of its snapshots"),
+                ("refs", "releasing the results that Tune is done with"),
                 ("mail", "passing on the findings of trials"),
             )
         }
@@ -72,6 +73,7 @@ class Session:
             settings,
             ray_config=system_config,
             is_expected=self._cost.explains,
+            roots=self._roots,
             revise=self._cost.revise,
         )
         self._pacer = Pacer(partial(self._fuses["driver"], self._step_driver))
@@ -86,6 +88,9 @@ class Session:
             if trial.is_finished():
                 self._trim(trial)
         sessions.add(self)
+
+    def _roots(self) -> dict[str, object]:
+        return {"controller": self._controller()} if self._controller else {}
 
     def _folder(self, storage: Any) -> Any:
         if self._settings.output_dir:
@@ -177,8 +182,9 @@ class Session:
             self._collect_at = now + _SECONDS_BETWEEN_COLLECTIONS
             if self._mailbox:
                 self._fuses["mail"](self._inbox.collect, self._mailbox)
-            if self._shelf:
+            if self._controller and self._settings.mode == "fix":
                 self._fuses["texts"](internals.forget_encoded_values)
+                self._fuses["refs"](internals.release_old_results, self._controller())
 
     def _count_trial(self, trial: Any) -> None:
         self._cost.trimming = self._shelf is not None and not self._fuses["trim"].blown

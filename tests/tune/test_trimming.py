@@ -2,6 +2,7 @@ import gc
 import itertools
 import json
 import random
+import statistics
 import tracemalloc
 from pathlib import Path
 
@@ -13,7 +14,8 @@ from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining
 from ray.tune.search import Searcher
 
 from leakguard.fixes import trial_history
-from leakguard.tune import TuneLeakGuard
+from leakguard.probes.malloc import malloc_bytes
+from leakguard.tune import TuneLeakGuard, session
 from tests.support import ours
 from tests.tune import trainables
 
@@ -38,10 +40,10 @@ class Climber(Searcher):
         self.next = round(result["m0"] * 1000)
 
 
-def sweep(folder, callbacks, config=None, **options):
+def sweep(folder, callbacks, config=None, trainable=trainables.Steps, **options):
     random.seed(0), np.random.seed(0)
     return tune.run(
-        trainables.Steps,
+        trainable,
         config={"seed": tune.grid_search(SEEDS), "fails": 4} if config is None else config,
         callbacks=callbacks,
         storage_path=str(folder),
@@ -177,3 +179,25 @@ def test_the_fix_turns_itself_off_and_loses_nothing(tmp_path, monkeypatch, caplo
     assert answers(analysis) == answers(tune.ExperimentAnalysis(analysis.experiment_path))
     (message,) = ours(caplog.text)
     assert "trimming the history of finished trials is now off" in message
+
+
+def test_a_running_trials_old_results_are_released(tmp_path, monkeypatch):
+    monkeypatch.setattr(session, "_SECONDS_BETWEEN_COLLECTIONS", 0)
+
+    class Talks(trainables.Steps):
+        def step(self):
+            return {"text": "x" * 80_000}
+
+    class Gauge(tune.Callback):
+        def on_trial_result(self, iteration, trials, trial, result, **info):
+            used[result["training_iteration"]] = malloc_bytes()
+
+    growth = {}
+    for mode in ("observe", "fix"):
+        used = {}
+        gc.collect()
+        callbacks = [TuneLeakGuard(mode=mode), Gauge()]
+        sweep(tmp_path / mode, callbacks, {"seed": 1}, Talks, stop={"training_iteration": 70})
+        growth[mode] = statistics.median(used[i + 10] - used[i] for i in range(10, 60)) / 10
+    assert growth["observe"] > 80_000
+    assert growth["fix"] < 0.1 * growth["observe"]
