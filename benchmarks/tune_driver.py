@@ -1,7 +1,7 @@
 """What Tune's driver keeps for each finished trial, with and without TuneLeakGuard.
 
     python -m benchmarks.tune_driver [--trials 1000] [--rounds 2]
-    python -m benchmarks.tune_driver --ppo --trials 20 --rounds 1
+    python -m benchmarks.tune_driver --ppo --trials 16 --rounds 1
 
 Each arm runs in a fresh process, and the arms take turns. The plain sweep has 151 metrics,
 3 iterations and a config of 200 keys. `--ppo` runs PPO with WandbLoggerCallback, offline.
@@ -22,13 +22,10 @@ from typing import Any
 from ray import tune
 
 from leakguard.bridge.embedded import embedded_ray
-from leakguard.probes.malloc import malloc_bytes
 from leakguard.probes.process import read_memory
 from leakguard.tune import TuneLeakGuard
 
 ARMS = ("bare", "guarded")
-SMALL_OBJECT = 96
-"""About the mean size of the objects that Python allocates without malloc."""
 
 
 class Wide(tune.Trainable):
@@ -44,11 +41,9 @@ class Meter(tune.Callback):
 
     def __init__(self) -> None:
         self.private: list[int] = []
-        self.live: list[int] = []
 
     def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         self.private.append(read_memory().private_bytes or 0)
-        self.live.append((malloc_bytes() or 0) + SMALL_OBJECT * sys.getallocatedblocks())
 
 
 def slope(values: list[int]) -> float:
@@ -81,7 +76,6 @@ def run_arm(arm: str, trials: int, ppo: bool) -> dict[str, float]:
         )
         return {
             "private KiB a trial": slope(meter.private) / 1024,
-            "live KiB a trial": slope(meter.live) / 1024,
             "peak RSS, MiB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
             "wall time, s": time.monotonic() - started,
             "driver CPU, s": time.process_time() - cpu,

@@ -87,6 +87,8 @@ class Case:
         self.close()
         self._answers += 1
         self._looked_at = sample.iteration
+        if self._explanation and _is_cut_short(explanation):
+            return  # The earlier answer is no worse.
         if explanation and explanation.causes:
             causes = tuple(map(self._doubt_ceiling, explanation.causes))
             self._explanation, self._empty_looks = replace(explanation, causes=causes), 0
@@ -112,15 +114,10 @@ class Case:
         else:
             young = any(_is_suspect(cause) and not _is_old(cause) for cause in self.causes)
             urgent = waited >= 5 and self._is_outdated(sample, growth)
-            urgent |= self._was_cut_short() and self._answers < _TRIES_WHEN_CUT_SHORT
+            urgent |= _is_cut_short(self._explanation) and self._answers < _TRIES_WHEN_CUT_SHORT
             urgent |= young and waited >= _LONG * self._answers
         routine = waited >= _ITERATIONS_BETWEEN_LOOKS << min(self._answers, 30)
         return (urgent or routine) and self._looks.affordable(sample, urgent)
-
-    def _was_cut_short(self) -> bool:
-        """On a busy machine the time box can end a look before it has reached the holder."""
-        found = self._explanation
-        return found is not None and found.partial and (found.unexplained_share or 0) >= 0.5
 
     def _is_outdated(self, sample: Sample, growth: Growth) -> bool:
         """The rate has changed, or growth goes on well past the ceiling that explained it."""
@@ -175,6 +172,11 @@ class Case:
             to_go = self._bytes_to_go(cause, sample)
             claims.append(claim if to_go is None else replace(claim, bytes_to_go=max(to_go, 0)))
         return claims
+
+
+def _is_cut_short(found: Explanation | None) -> bool:
+    """On a busy machine the time box can end a look before it has reached the holder."""
+    return found is not None and found.partial and (found.unexplained_share or 0) >= 0.5
 
 
 def _makes_files(cause: Cause) -> bool:

@@ -12,6 +12,7 @@ _SIGNAL = "driver_bytes"
 _FEW_TRIALS = 20
 _WARM_UP_TRIALS = 3
 _SETTLED_RESULTS = 12
+_SLOW_BYTES_PER_SECOND = (1 << 30) / 86400
 # Tune also keeps each trial's saved state and last result, which come to less than its history.
 _MOST_PER_HISTORY_BYTE = 2.5
 # Of a trimmed trial it keeps the last result, and a few copies of the config in it.
@@ -79,7 +80,7 @@ class TrialCost:
         users = [c for c in claims if c.finding.owner == "user" or c.finding.signal != MEMORY]
         tunes = [claim for claim in claims if claim not in users]
         if self._finished < _FEW_TRIALS:
-            return users + list(map(_as_tunes, tunes))
+            return users + [_as_tunes(claim) for claim in tunes if not _is_slow_upkeep(claim)]
         if counted := self._counted_growth():
             return [*users, self._claim(counted, 1.0)]
         growth, rate = self._judge.growth(), sum(claim.bytes_per_second for claim in claims)
@@ -117,6 +118,11 @@ class TrialCost:
         full, to_go = (round(each * n) for n in (self._total, max(self._total - self._finished, 0)))
         finding = replace(claim.finding, verdict="bounded", bytes_when_full=full)
         return replace(claim, finding=finding, bytes_to_go=to_go)
+
+
+def _is_slow_upkeep(claim: Claim) -> bool:
+    """Tune's books grow in any long trial, as by the result of each checkpoint that it keeps."""
+    return claim.finding.owner == "ray" and claim.bytes_per_second < _SLOW_BYTES_PER_SECOND
 
 
 def _as_tunes(claim: Claim) -> Claim:
