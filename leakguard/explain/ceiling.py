@@ -52,7 +52,7 @@ def limit_in_code(
             modulos = [line for line in lines if "BINARY_MODULO" in line.operations]
             nearby += map(lookup, _limit_names(modulos))
         if trims or any(_empties(line, name) for line in lines if _follows(line, tests)):
-            for line in (*tests, *(line for line in trims if line.operations & _SLICES)):
+            for line in (*tests, *filter(_only_slices, trims)):
                 stated += (*map(lookup, line.loads), *line.numbers)
         elif is_trimmed or any(
             line.loads & bytecode.ADDS for line in used if _follows(line, tests)
@@ -81,6 +81,12 @@ def _trims(line: Line, name: str, is_list: bool) -> bool:
     if is_list and line.operations & {"STORE_SUBSCR", "STORE_SLICE"}:
         return True
     return name in line.stores and bool(line.operations & _SLICES)
+
+
+def _only_slices(line: Line) -> bool:
+    """The numbers on a line that also makes new items may be those items' sizes."""
+    calls = any(name.startswith("CALL") for name in line.operations) and "len" not in line.loads
+    return bool(line.operations & _SLICES) and not calls and "GET_ITER" not in line.operations
 
 
 def _empties(line: Line, name: str) -> bool:

@@ -56,7 +56,7 @@ class Case:
         return self._explanation.causes if self._explanation else ()
 
     def step(self, sample: Sample, growth: Growth | None) -> None:
-        """Without `growth`, the look is for the name of a pile of graphs, and is taken once."""
+        """Without `growth`, the look is for the name of a pile of graphs."""
         self._looks.fuse(self._step, sample, growth)
         if self._looks.fuse.blown:
             self.close()
@@ -107,7 +107,8 @@ class Case:
 
     def _look_is_due(self, sample: Sample, growth: Growth | None) -> bool:
         if growth is None:
-            return not self._answers and self._looks.affordable(sample, urgent=True)
+            named = any(cause.kind == "autograd-graph" for cause in self.causes)
+            return not named and self._answers < 2 and self._looks.affordable(sample, urgent=True)
         waited = sample.iteration - self._looked_at
         if self._explanation is None:
             urgent = self._empty_looks < _EMPTY_LOOKS_TO_REPORT

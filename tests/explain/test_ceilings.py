@@ -163,3 +163,18 @@ def test_a_counter_is_no_ceiling():
 
     log = Log()
     assert only_cause(log.add, {"log": log}).bytes_when_full is None
+
+
+def test_the_size_of_an_item_is_no_ceiling():
+    class Log:
+        def __init__(self):
+            self.items = []
+
+        def add(self):
+            self.items.append(block())
+
+        def restart(self):
+            self.items[:] = [block(MIB)]
+
+    log = Log()
+    assert only_cause(log.add, {"log": log}).bytes_when_full is None
