@@ -15,7 +15,7 @@ Roots = Callable[[], Mapping[str, object]]
 
 MEMORY = "private_bytes"
 
-_SHARE_OF_TIME = 0.015
+_SHARE_OF_TIME = 0.0125
 _SECONDS_ON_CREDIT = 15.0
 _ITERATIONS_BETWEEN_LOOKS = 50
 _EMPTY_LOOKS_TO_REPORT = 3
@@ -32,11 +32,11 @@ class Looks:
     def __init__(self, roots: Roots) -> None:
         self.roots = roots
         self.fuse = Fuse("the look inside growing processes")
-        self.seconds_spent = 0.0
+        self.seconds_spent = self.seconds_of_last = 0.0
 
     def affordable(self, sample: Sample, urgent: bool) -> bool:
-        """A first answer is not put off, and later ones wait until it has been paid for."""
-        credit = _SECONDS_ON_CREDIT if urgent else 0.0
+        """A first answer is not put off, and routine ones wait until they can be paid for."""
+        credit = _SECONDS_ON_CREDIT if urgent else -self.seconds_of_last
         return self.seconds_spent <= credit + _SHARE_OF_TIME * sample.seconds
 
 
@@ -69,6 +69,7 @@ class Case:
         if inquiry := self._inquiry:
             self._inquiry = None
             self._looks.seconds_spent += inquiry.seconds_spent
+            self._looks.seconds_of_last = inquiry.seconds_spent
             Fuse("the end of a look")(inquiry.close)
 
     def _step(self, sample: Sample, growth: Growth | None) -> None:
