@@ -19,6 +19,8 @@ from leakguard.rllib import agent, internals
 from leakguard.rllib.workers import Workers
 from leakguard.settings import Settings
 
+_SECONDS_TO_MOVE_IN = 10.0
+
 
 class Session:
     def __init__(self, algorithm: Any, settings: Settings) -> None:
@@ -50,6 +52,9 @@ class Session:
 
     def reach_workers(self) -> None:
         self._workers_fuse(self._exchange, None)
+        if not self._iterations:
+            # Nothing samples yet, and the first result should have their readings.
+            self._workers_fuse(self._workers.collect, self._journal, _SECONDS_TO_MOVE_IN)
 
     def step(self, result: dict[str, Any]) -> None:
         if KEY in result or self._closed:

@@ -78,7 +78,7 @@ class Visitors(MultiAgentEnv):
         return gym.spaces.Discrete(2)
 
     def reset(self, *, seed=None, options=None):
-        self.agents = [f"visitor_{next(self.numbers)}" for _ in range(12)]
+        self.agents = [f"visitor_{next(self.numbers)}" for _ in range(24)]
         return dict.fromkeys(self.agents, np.ones(1, np.float32)), {}
 
     def step(self, actions):
