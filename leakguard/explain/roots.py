@@ -8,6 +8,7 @@ from typing import Any
 
 from leakguard.explain import frames, origin, peek
 from leakguard.explain.heap import Root
+from leakguard.probes.classes import family
 
 _WRAPPERS = frozenset(("gymnasium.Wrapper", "gymnasium.VectorWrapper", "gym.Wrapper"))
 _VECTOR_ENVS = frozenset(("gymnasium.VectorEnv", "ray.VectorMultiAgentEnv"))
@@ -82,7 +83,7 @@ def discover() -> Roots:
                 owner = origin.of_file(namespace["__file__"])
             add_globals(name, namespace, owner)
 
-    for cls in _classes():
+    for cls in family(object):
         roots.boundaries.append(cls)
         module_name, namespace = peek.module_name(cls), peek.class_namespace(cls)
         owner = owners.get(module_name) or owners.setdefault(
@@ -121,15 +122,3 @@ def _unwrapped(value: object) -> object:
             break
         value = inner
     return value
-
-
-def _classes() -> list[type]:
-    classes: list[type] = [object]
-    seen = {id(object)}
-    for cls in classes:
-        subclasses: list[type] = type.__subclasses__(cls)
-        for subclass in subclasses:
-            if id(subclass) not in seen:
-                seen.add(id(subclass))
-                classes.append(subclass)
-    return classes

@@ -6,6 +6,8 @@ import time
 from collections import Counter
 from typing import Any
 
+from leakguard.probes.classes import family
+
 
 def loaded_torch() -> Any:
     """torch, or None if this process has not finished importing it."""
@@ -13,15 +15,6 @@ def loaded_torch() -> Any:
     if torch is None or getattr(torch.__spec__, "_initializing", False):
         return None
     return torch
-
-
-def family(root: type) -> list[type]:
-    """A class and all its subclasses."""
-    classes = [root]
-    for cls in classes:
-        subclasses: list[type] = type.__subclasses__(cls)
-        classes += [each for each in subclasses if each not in classes]
-    return classes
 
 
 def instances(classes: list[type]) -> list[Any]:

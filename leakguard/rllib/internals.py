@@ -55,9 +55,7 @@ def _local_hosts(host: Any) -> dict[str, Any]:
     if isinstance(host, EnvRunner):
         return {"env_runner": host}
     if not isinstance(host, Algorithm):
-        # torch's distributed workers keep the Learner in an attribute.
-        inner = getattr(host, "_executable", None)
-        return _local_hosts(inner) if inner is not None else {"aggregator": host}
+        return {"aggregator": host}
     hosts = {
         "env_runner": getattr(host.env_runner_group, "local_env_runner", None),
         "eval_env_runner": getattr(host.eval_env_runner_group, "local_env_runner", None),

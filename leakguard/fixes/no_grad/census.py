@@ -11,7 +11,8 @@ from itertools import chain, compress
 from typing import Any
 
 from leakguard.failsafe import Fuse
-from leakguard.probes.tensors import family, instances
+from leakguard.probes.classes import family
+from leakguard.probes.tensors import instances
 
 _FROZEN_BY_USER = 10_000
 
