@@ -64,6 +64,20 @@ def test_a_pile_stops_growing_within_20_iterations(loop, body):
     assert all(map(torch.equal, *(map(torch.as_tensor, each) for each in values)))
 
 
+@pytest.mark.parametrize("iteration", [4, 9, 15])
+def test_memory_freed_elsewhere_does_not_hide_a_pile(loop, iteration):
+    unrelated = bytearray(200 << 20)
+    guarded = loop(hooks.Sums())
+    guarded.run(iteration)
+    del unrelated
+    guarded.run(25 - iteration)
+    (finding,) = guarded.watch.findings("p")
+    assert finding.verdict == "fixed"
+    (fix,) = finding.fixes
+    assert fix.bytes_per_iteration_before > 400 * KIB
+    assert abs(fix.bytes_per_iteration_after) < 0.2 * fix.bytes_per_iteration_before
+
+
 def test_a_pile_that_starts_late_beside_a_cached_graph(loop):
     class Late(hooks.Sums):
         def act(self, x):

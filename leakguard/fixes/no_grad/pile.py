@@ -62,6 +62,10 @@ class Pile:
         if oldest != self._oldest or deep <= max(_HONEST_DEPTH, self._deepest // 2):
             self._begin(oldest, now)
         self._deepest = max(self._deepest, deep)
+        if now.bytes < self._start.bytes:
+            # Something else was freed, which would hide the pile until it had grown as large.
+            self._start = Point(self._start.iteration, now.bytes)
+            self._points.clear()
         self._points.append(now)
         self._trained = any(graph.trained for graph in graphs)
         age = now.iteration - self._start.iteration + _HONEST_DEPTH
@@ -72,7 +76,7 @@ class Pile:
         )
         self.suspected |= piling and age >= self.patience // 2
         self.convicted |= piling and age >= self.patience
-        if self.convicted:
+        if self.convicted and len(self._points) > 1:
             self._before = max(_rate(self._points), 0.0)
 
     def _begin(self, oldest: int, now: Point) -> None:
@@ -85,7 +89,7 @@ class Pile:
 
     def measure(self, freed: int, now: Point) -> None:
         """Called after each iteration's cut, from the first on."""
-        if not self._freed:
+        if not self._freed or now.bytes < self._points[0].bytes - _MIN_BYTES:
             self._points.clear()
         self._freed.append(freed)
         self._points.append(now)
