@@ -30,6 +30,11 @@ class Fix:
     action: str
     bytes_per_iteration_before: float | None = None
     bytes_per_iteration_after: float | None = None
+    bytes_per_second_before: float | None = None
+    bytes_per_second_after: float | None = None
+    iteration: int | None = None
+    """When it began to act; for a restart, the latest one."""
+    times: int = 1
 
 
 @dataclass(frozen=True)
@@ -42,11 +47,16 @@ class Finding:
     advice: str
     signal: str = "private_bytes"
     trial: str | None = None
+    node: str | None = None
     iteration: int = 0
     count: int = 1
     bytes_per_iteration: float | None = None
     bytes_per_iteration_range: tuple[float, float] | None = None
     items_per_iteration: float | None = None
+    bytes_per_second: float | None = None
+    bytes_per_second_range: tuple[float, float] | None = None
+    items_per_second: float | None = None
+    bytes_held: int | None = None
     seconds_to_limit: float | None = None
     seconds_to_limit_range: tuple[float, float] | None = None
     limit: str | None = None
@@ -84,6 +94,9 @@ class Finding:
             bytes_per_iteration=None,
             bytes_per_iteration_range=None,
             items_per_iteration=None,
+            bytes_per_second=None,
+            bytes_per_second_range=None,
+            items_per_second=None,
             seconds_to_limit=None,
             seconds_to_limit_range=None,
             limit=None,
@@ -97,5 +110,5 @@ def severity(finding: Finding) -> tuple[bool, bool, float, float]:
         not finding.alarming,
         finding.verdict == "fixed",
         math.inf if finding.seconds_to_limit is None else finding.seconds_to_limit,
-        -(finding.bytes_per_iteration or 0),
+        -(finding.bytes_per_iteration or finding.bytes_per_second or 0),
     )

@@ -2,7 +2,8 @@
 
 import msgspec
 
-from leakguard.records.finding import Finding
+from leakguard.records.account import Account
+from leakguard.records.finding import Finding, Fix
 from leakguard.records.sample import ResultSample, Sample
 
 VERSION = 1
@@ -39,11 +40,30 @@ class FindingsLine(_Line, frozen=True, tag="findings"):
     findings: tuple[Finding, ...]
 
 
+class FixLine(_Line, frozen=True, tag="fix"):
+    """Written when a fix acts, and again once its effect is measured."""
+
+    process: str
+    pid: int
+    fix: Fix
+
+
+class AccountLine(_Line, frozen=True, tag="account"):
+    account: Account
+
+
+class NoticeLine(_Line, frozen=True, tag="notice"):
+    """Something the user was told that is no finding."""
+
+    text: str
+
+
 class EndLine(_Line, frozen=True, tag="end"):
     """The guard was closed. A stream without it is running or was killed."""
 
 
-Line = Header | SampleLine | ResultLine | FindingsLine | EndLine
+Entry = SampleLine | ResultLine | FindingsLine | FixLine | AccountLine | NoticeLine
+Line = Header | Entry | EndLine
 
 _ENCODER = msgspec.json.Encoder()
 decode = msgspec.json.Decoder(Line).decode

@@ -27,6 +27,8 @@ class Sample:
     shm_files: int | None = None
     """In /dev/shm, whoever made them."""
     gpu_bytes: int | None = None
+    timed: bool = False
+    """Taken by a timer, so that `iteration` counts its ticks."""
 
 
 @dataclass(frozen=True)

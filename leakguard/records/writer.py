@@ -30,7 +30,7 @@ class Writer:
         self._thread = threading.Thread(target=self._run, name="leakguard-writer", daemon=True)
         self._thread.start()
 
-    def write(self, line: format.SampleLine | format.ResultLine | format.FindingsLine) -> None:
+    def write(self, line: format.Entry) -> None:
         if isinstance(line, format.FindingsLine):
             self._findings[line.process, line.pid] = line
         else:
