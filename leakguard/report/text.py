@@ -28,7 +28,7 @@ def printable(text: str) -> str:
 
 
 def describe(finding: Finding) -> str:
-    rows = (f"  {label:<9} {printable(text)}" for label, text in _details(finding))
+    rows = (f"  {label:<9} {printable(text)}" for label, text in details(finding))
     return "\n".join((f"leakguard: {headline(finding)}", *rows))
 
 
@@ -92,7 +92,7 @@ def _rate(finding: Finding) -> str:
     return f"{size(finding.bytes_per_iteration)} {per}"
 
 
-def _details(finding: Finding) -> Iterator[tuple[str, str]]:
+def details(finding: Finding) -> Iterator[tuple[str, str]]:
     held = ", ".join(filter(None, (finding.holder, finding.description)))
     if finding.share is not None:
         held = f"{held or finding.kind} ({finding.share:.0%} of the growth)"
