@@ -1,11 +1,12 @@
 """Tells what Tune itself keeps for each finished trial from any other growth of its driver."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from leakguard.detect import DRIVER_BYTES, Growth, SeriesJudge
 from leakguard.guard.case import MEMORY, claim_of
 from leakguard.guard.outlook import Claim
-from leakguard.records.finding import Finding
+from leakguard.records.finding import Finding, Fix
 from leakguard.records.sample import ResultSample, Sample
 
 _SIGNAL = "driver_bytes"
@@ -24,7 +25,11 @@ _LIVE_BYTES = 256 << 10
 
 
 class TrialCost:
-    def __init__(self, total_trials: int | None) -> None:
+    def __init__(
+        self, total_trials: int | None, done: Callable[[], tuple[Fix, ...]] = tuple
+    ) -> None:
+        """`done` gives the fixes that have acted on the driver."""
+        self._done = done
         self.trimming = False
         self._total = total_trials
         self._finished = 0
@@ -60,6 +65,9 @@ class TrialCost:
             self._last = seconds, private_bytes
             if self._finished == _WARM_UP_TRIALS:
                 self._first = self._last
+
+    def fixes(self) -> tuple[Fix, ...]:
+        return self._done()
 
     def explains(self, growth: Growth, sample: Sample) -> bool:
         """Whether the trials can account for this growth, so that it needs no look."""

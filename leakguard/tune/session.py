@@ -12,7 +12,6 @@ from leakguard.bridge.mailbox import Listener, Mailbox
 from leakguard.bridge.storage import stored_folder
 from leakguard.bridge.system_config import system_config
 from leakguard.failsafe import Fuse
-from leakguard.fixes.trial_history import Shelf
 from leakguard.guard.journal import Journal
 from leakguard.guard.pacer import Pacer
 from leakguard.guard.watcher import Watcher
@@ -20,7 +19,7 @@ from leakguard.probes.gpu import gpu_visible
 from leakguard.probes.process import read_memory
 from leakguard.records.finding import Finding
 from leakguard.records.folder import folder_at
-from leakguard.records.format import ResultLine
+from leakguard.records.format import FixLine, ResultLine
 from leakguard.records.ledger import merge
 from leakguard.records.sample import READINGS_TO_TELL, Sample
 from leakguard.report.announcer import Announcer
@@ -32,6 +31,7 @@ from leakguard.tune import internals
 from leakguard.tune.driver import TrialCost
 from leakguard.tune.inbox import Inbox
 from leakguard.tune.results import ResultWatch
+from leakguard.tune.trimming import Trimmer
 
 _SECONDS_BETWEEN_COLLECTIONS = 1.0
 
@@ -54,9 +54,6 @@ class Session:
                 ("driver", "watching the driver"),
                 ("results", "measuring results"),
                 ("history", "measuring metric histories"),
-                ("trim", "trimming the history of finished trials"),
-                ("texts", "trimming what Tune keeps of its snapshots"),
-                ("refs", "releasing the results that Tune is done with"),
                 ("mail", "passing on the findings of trials"),
             )
         }
@@ -67,7 +64,8 @@ class Session:
         self._collect_at = 0.0
 
         limited = total_trials is not None and 0 < total_trials < sys.maxsize
-        self._cost = TrialCost(total_trials if limited else None)
+        self._trimmer = Trimmer(controller if settings.mode == "fix" else None)
+        self._cost = TrialCost(total_trials if limited else None, self._trimmer.fixes)
         self._watcher = Watcher(
             "driver",
             settings,
@@ -79,14 +77,7 @@ class Session:
         self._pacer = Pacer(partial(self._fuses["driver"], self._step_driver))
         self._sample = Sample("driver", self._pid, 0, 0.0)
         self._trials: dict[str, ResultWatch] = {}
-
         self._finished: list[Any] = []
-        self._trimmed = 0
-        self._shelf = self._fuses["trim"](Shelf) if controller and settings.mode == "fix" else None
-        # A restored experiment brings its finished trials along.
-        for trial in controller.get_trials() if controller else ():
-            if trial.is_finished():
-                self._trim(trial)
         sessions.add(self)
 
     def _roots(self) -> dict[str, object]:
@@ -117,8 +108,7 @@ class Session:
 
     def on_start(self, trial: Any) -> None:
         self._cost.note_start(trial.trial_id)
-        if self._trimmed:
-            self._fuses["history"](internals.unshelve, trial)
+        self._trimmer.on_start(trial)
 
     def on_result(self, trial: Any, result: dict[str, Any]) -> None:
         from_trial = result.get(KEY)
@@ -151,7 +141,9 @@ class Session:
         sample, findings = watch.step(result, history, time.monotonic() - self._started)
         self._cost.note_result(sample)
         self._journal.write(watch.process, ResultLine(sample))
-        self._journal.set_findings((watch.process, self._pid), findings)
+        self._journal.set_findings(
+            (watch.process, self._pid), self._trimmer.credit(trial, findings)
+        )
         return {
             "result_bytes": sample.result_bytes,
             "result_keys": sample.result_keys,
@@ -175,30 +167,21 @@ class Session:
             if watch := self._trials.pop(trial.trial_id, None):
                 self._journal.retire((watch.process, self._pid))
             self._inbox.end(trial.storage.trial_dir_name)
-            if trial.is_finished():
-                self._trim(trial)
+            self._trimmer.on_end(trial)
             self._fuses["driver"](self._count_trial, trial)
         if (now := time.monotonic()) >= self._collect_at:
             self._collect_at = now + _SECONDS_BETWEEN_COLLECTIONS
             if self._mailbox:
                 self._fuses["mail"](self._inbox.collect, self._mailbox)
-            if self._controller and self._settings.mode == "fix":
-                self._fuses["texts"](internals.forget_encoded_values)
-                self._fuses["refs"](internals.release_old_results, self._controller())
+            self._trimmer.tidy()
 
     def _count_trial(self, trial: Any) -> None:
-        self._cost.trimming = self._shelf is not None and not self._fuses["trim"].blown
+        self._cost.trimming = self._trimmer.active
         history = (
             None if self._cost.trimming else self._fuses["history"](internals.history_size, trial)
         )
         seconds, private = time.monotonic() - self._started, read_memory().private_bytes
         self._cost.add(trial.trial_id, seconds, private, history[0] if history else 0)
-
-    def _trim(self, trial: Any) -> None:
-        if self._shelf is not None:
-            self._fuses["trim"](internals.shelve, self._controller(), trial, self._shelf)
-            self._fuses["texts"](internals.forget_encoded_values)
-            self._trimmed += not self._fuses["trim"].blown
 
     def _tell(self) -> None:
         self._announcer.update(self.findings)
@@ -210,11 +193,13 @@ class Session:
         if self._mailbox:
             self._fuses["mail"](self._mailbox.close)
         self._journal.conclude(self._watcher.finish())
+        for fix in self._cost.fixes():
+            line = FixLine("driver", self._pid, fix)
+            self._journal.write("fixes", line)  # type: ignore[arg-type, unused-ignore]
         self._journal.close()
         watched = f"{counted(self._pacer.steps, 'result')} of {counted(trials, 'trial')}"
-        trimmed = f"Trimmed the history of {counted(self._trimmed, 'trial')}. " * bool(
-            self._trimmed
-        )
+        count = self._trimmer.trimmed
+        trimmed = f"Trimmed the history of {counted(count, 'trial')}. " if count else ""
         note = (trimmed + self._journal.where(self.findings)).strip()
         longest = self._inbox.longest_watch
         enough = (self._pacer.steps if longest is None else longest) >= READINGS_TO_TELL
