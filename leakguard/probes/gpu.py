@@ -1,8 +1,49 @@
-"""GPU memory. Nothing here starts CUDA."""
+"""This process's GPU memory. Nothing here imports a framework, starts CUDA or makes a context."""
 
 import os
+import sys
+from dataclasses import dataclass
 
+from leakguard.failsafe import Fuse
+from leakguard.probes import nvml
+from leakguard.probes.nvml import device_bytes_by_pid
+from leakguard.probes.paced import Pace
 from leakguard.probes.tensors import loaded_torch
+
+__all__ = [
+    "TENSORFLOW_DEVICE",
+    "TORCH_DEVICE",
+    "GpuMemory",
+    "GpuProbe",
+    "Pool",
+    "device_bytes_by_pid",
+    "gpu_visible",
+    "live_bytes",
+    "native_bytes",
+    "tensorflow_bytes",
+    "torch_pools",
+]
+
+TORCH_DEVICE = "cuda"
+TENSORFLOW_DEVICE = "GPU"
+
+
+@dataclass(frozen=True)
+class Pool:
+    """torch's allocator on one GPU."""
+
+    allocated: int
+    reserved: int
+
+
+@dataclass(frozen=True)
+class GpuMemory:
+    """`Sample` describes these."""
+
+    live_bytes: int | None
+    reserved_bytes: int | None
+    tensorflow_bytes: int | None
+    process_bytes: int | None
 
 
 def gpu_visible() -> bool:
@@ -11,9 +52,79 @@ def gpu_visible() -> bool:
     return not hidden and os.path.exists("/dev/nvidiactl")
 
 
-def gpu_bytes() -> int | None:
-    """Bytes in torch's live CUDA tensors. Its cache of freed blocks is left out."""
+def torch_pools() -> list[Pool]:
+    """By torch's index of the device; none until torch has started CUDA."""
     torch = loaded_torch()
     if torch is None or not torch.cuda.is_initialized():
+        return []
+    try:
+        # These are the allocator's own counters, so no device is touched. `memory_allocated`
+        # would flatten and sort all hundred of them to return one.
+        stats = list(map(torch.cuda.memory_stats_as_nested_dict, range(torch.cuda.device_count())))
+    except RuntimeError:  # A pluggable allocator, such as RMM's, keeps none.
+        return []
+    return [
+        Pool(each["allocated_bytes"]["all"]["current"], each["reserved_bytes"]["all"]["current"])
+        for each in stats
+    ]
+
+
+def tensorflow_bytes(figure: str = "current") -> int | None:
+    """In use on all GPUs, now or at their "peak". None until TensorFlow has set them up."""
+    # Every public way to ask would create the context, which takes the GPUs' memory.
+    context = getattr(sys.modules.get("tensorflow.python.eager.context"), "_context", None)
+    if context is None or not context._initialized:
         return None
-    return sum(map(torch.cuda.memory_allocated, range(torch.cuda.device_count())))
+    names = [device.name for device in context.list_logical_devices(TENSORFLOW_DEVICE)]
+    local = [name for name in names if name.startswith("/device:")]
+    try:
+        return sum(context.get_memory_info(name)[figure] for name in local) if local else None
+    except ValueError:  # The allocator, such as TF_GPU_ALLOCATOR=cuda_malloc, keeps no count.
+        return None
+
+
+def live_bytes() -> int | None:
+    return _live(torch_pools(), tensorflow_bytes())
+
+
+def native_bytes() -> int | None:
+    """What the process has beyond torch's reserve. It asks NVML, so it is slow."""
+    reserved = _reserved(torch_pools())
+    process = _process_bytes(reserved)
+    return None if process is None else process - (reserved or 0)
+
+
+class GpuProbe:
+    """A reading that fails is None from then on, and the others go on."""
+
+    def __init__(self) -> None:
+        self._pace = Pace()
+        self._torch = Fuse("the reading of torch's GPU memory")
+        self._tensorflow = Fuse("the reading of TensorFlow's GPU memory")
+        self._nvml = Fuse("the reading of NVML")
+
+    def read(self) -> GpuMemory:
+        pools = self._torch(torch_pools) or []
+        tensorflow = self._tensorflow(tensorflow_bytes)
+        reserved, process = _reserved(pools), None
+        if self._pace.is_due:
+            process = self._pace.take(lambda: self._nvml(_process_bytes, reserved))
+        return GpuMemory(_live(pools, tensorflow), reserved, tensorflow, process)
+
+
+def _live(pools: list[Pool], tensorflow: int | None) -> int | None:
+    return sum(pool.allocated for pool in pools) + (tensorflow or 0) if pools else tensorflow
+
+
+def _reserved(pools: list[Pool]) -> int | None:
+    return sum(pool.reserved for pool in pools) if pools else None
+
+
+def _process_bytes(reserved: int | None) -> int | None:
+    """NVML's figure, if it can be set against what torch had reserved a moment before."""
+    process = nvml.own_bytes()
+    # With less than that, it is of a process that has our pid outside this container.
+    if process is None or process < (reserved or 0):
+        return None
+    # Another thread may have allocated while NVML answered.
+    return process if _reserved(torch_pools()) == reserved else None

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import psutil
 
 from leakguard.failsafe import Fuse
-from leakguard.probes.gpu import gpu_bytes
+from leakguard.probes.gpu import GpuProbe
 from leakguard.probes.malloc import malloc_bytes
 from leakguard.probes.tensors import TensorCounter
 from leakguard.records.sample import Sample
@@ -48,14 +48,16 @@ class ProcessProbe:
         self._process = process
         self._started = time.monotonic()
         self._tensors = TensorCounter()
+        self._gpu = GpuProbe()
         self._psutil = psutil.Process()
-        names = ("memory", "malloc", "tensors", "descriptors", "/dev/shm", "GPU memory")
+        names = ("memory", "malloc", "tensors", "descriptors", "/dev/shm")
         self._fuses = {name: Fuse(f"the reading of {name}") for name in names}
 
     def sample(self, iteration: int) -> Sample:
         fuses = self._fuses
         tensors = fuses["tensors"](self._tensors.count)
         memory = fuses["memory"](read_memory) or Memory()
+        gpu = self._gpu.read()
         return Sample(
             process=self._process,
             pid=os.getpid(),
@@ -70,5 +72,8 @@ class ProcessProbe:
             descriptors=fuses["descriptors"](self._psutil.num_fds),
             threads=memory.threads,
             shm_files=fuses["/dev/shm"](_shm_files),
-            gpu_bytes=fuses["GPU memory"](gpu_bytes),
+            gpu_bytes=gpu.live_bytes,
+            gpu_reserved_bytes=gpu.reserved_bytes,
+            gpu_tensorflow_bytes=gpu.tensorflow_bytes,
+            gpu_process_bytes=gpu.process_bytes,
         )

@@ -5,6 +5,10 @@ from dataclasses import dataclass
 READINGS_TO_TELL = 30
 """With fewer of one process, even a leak of 1 MiB an iteration may not have been reported."""
 
+GPU_LIVE = "gpu_bytes"
+GPU_NATIVE = "gpu_native_bytes"
+GPU_SIGNALS = (GPU_LIVE, GPU_NATIVE)
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -27,8 +31,22 @@ class Sample:
     shm_files: int | None = None
     """In /dev/shm, whoever made them."""
     gpu_bytes: int | None = None
+    """In the live tensors of torch and TensorFlow, on all GPUs."""
+    gpu_reserved_bytes: int | None = None
+    """Taken from the driver by torch: its live tensors, and its cache of freed blocks."""
+    gpu_tensorflow_bytes: int | None = None
+    """TensorFlow's part of `gpu_bytes`. The rest is torch's."""
+    gpu_process_bytes: int | None = None
+    """All that the process has on GPUs, by NVML. It is slow to read, so many samples lack it."""
     timed: bool = False
     """Taken by a timer, so that `iteration` counts its ticks."""
+
+    @property
+    def gpu_native_bytes(self) -> int | None:
+        """Beyond torch's reserve: CUDA's context, other libraries, and TensorFlow's pool."""
+        if self.gpu_process_bytes is None:
+            return None
+        return self.gpu_process_bytes - (self.gpu_reserved_bytes or 0)
 
 
 @dataclass(frozen=True)

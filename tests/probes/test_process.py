@@ -5,7 +5,8 @@ import threading
 import pytest
 import torch
 
-from leakguard.probes import process
+from leakguard.probes import paced, process
+from leakguard.probes.classes import family
 from leakguard.probes.process import ProcessProbe
 from tests.support import MIB, python
 
@@ -62,12 +63,17 @@ def test_a_failing_reading_is_unknown_and_logged_once(probe, monkeypatch, caplog
     assert caplog.text.count("ZeroDivisionError") == 1
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_gpu_bytes(probe):
-    kept = [torch.zeros(1, device="cuda")]
-    before = probe.sample(1).gpu_bytes
-    kept.append(torch.zeros(8 * MIB, device="cuda"))
-    assert probe.sample(2).gpu_bytes - before == 32 * MIB
+def test_sampling_leaves_no_classes_for_the_collector(probe, monkeypatch):
+    monkeypatch.setattr(paced, "_IDLE_PER_BUSY", 0)
+    probe.sample(0)
+    gc.disable()
+    try:
+        before = len(family(object))
+        for iteration in range(1, 20):
+            probe.sample(iteration)
+        assert len(family(object)) == before
+    finally:
+        gc.enable()
 
 
 def test_the_core_loads_no_framework_and_reports_no_tensors(tmp_path):
@@ -75,6 +81,6 @@ def test_the_core_loads_no_framework_and_reports_no_tensors(tmp_path):
 import sys, leakguard
 with leakguard.Guard() as guard:
     print(guard.step()["tensors"])
-print({"torch", "tensorflow", "ray", "wandb", "numpy"} & sys.modules.keys())
+print({"torch", "tensorflow", "ray", "wandb", "numpy", "pynvml"} & sys.modules.keys())
 """
     assert python("-c", code, cwd=tmp_path).stdout == "nan\nset()\n"

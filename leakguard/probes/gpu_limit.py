@@ -1,0 +1,55 @@
+"""How much memory is left on the GPU that this process uses."""
+
+import os
+
+from leakguard.probes import gpu, nvml
+from leakguard.probes.tensors import loaded_torch
+from leakguard.records.limit import Limit
+from leakguard.records.sample import GPU_LIVE, GPU_NATIVE
+
+_NAME = "the GPU's memory"
+
+
+def read_gpu_limits() -> dict[str, Limit]:
+    """For each GPU signal whose limit is known. Of several GPUs, the fullest counts."""
+    if not nvml.cuda_in_use():
+        return {}
+    pools = gpu.torch_pools()
+    known = [
+        (device.free_bytes, device.total_bytes, device)
+        for device in _own(nvml.devices(), pools)
+        if device.free_bytes is not None and device.total_bytes is not None
+    ]
+    if not known:
+        return {}
+    free, total, device = min(known, key=lambda each: each[0])
+    scope = f"gpu:{device.uuid}"
+    limits = {GPU_NATIVE: Limit(_NAME, total, total - free, scope)}
+    if (spare := _taken_ahead(device, pools)) is not None:
+        limits[GPU_LIVE] = Limit(_NAME, total, total - free - spare, scope)
+    return limits
+
+
+def _own(devices: list[nvml.Device], pools: list[gpu.Pool]) -> list[nvml.Device]:
+    """NVML's order of devices is not CUDA's, and in a container it may not know our pid."""
+    if len(devices) == 1:
+        return devices
+    used = [index for index, pool in enumerate(pools) if pool.reserved]
+    uuids = {f"GPU-{loaded_torch().cuda.get_device_properties(index).uuid}" for index in used}
+    return [device for device in devices if device.uuid in uuids] or [
+        device for device in devices if os.getpid() in (device.bytes_by_pid or ())
+    ]
+
+
+def _taken_ahead(device: nvml.Device, pools: list[gpu.Pool]) -> int | None:
+    """Room for tensors that the device shows as used.
+
+    TensorFlow takes nearly all of a GPU at its start. torch's cache is not such room: it is what
+    each iteration needs at its peak.
+    """
+    peak = gpu.tensorflow_bytes("peak")
+    if peak is None or peak < sum(pool.allocated for pool in pools):
+        return 0
+    if (own := (device.bytes_by_pid or {}).get(os.getpid())) is None:
+        return None
+    return max(0, own - peak - sum(pool.reserved for pool in pools))
