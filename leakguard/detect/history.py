@@ -66,14 +66,3 @@ class History:
     def window(self, level: int) -> Window:
         blocks = self._levels[level].tolist()
         return Window(blocks[::3], blocks[1::3], blocks[2::3])
-
-    def reaching(self, iteration: float) -> Window:
-        """The finest window that goes back to `iteration`, or as far back as any does."""
-        level = 0
-        while (
-            self.samples > BLOCKS << level
-            and self._levels[level][0] > iteration
-            and level + 1 < self.levels
-        ):
-            level += 1
-        return self.window(level)

@@ -4,18 +4,15 @@ from dataclasses import replace
 from math import inf
 
 from leakguard.detect.buffer import BufferAccount, BufferFill, Filling
-from leakguard.detect.history import History
+from leakguard.detect.gpu import GpuJudge
 from leakguard.detect.scale import DESCRIPTORS, LIVE_BYTES, PRIVATE_BYTES, SHM_FILES, THREADS, Scale
 from leakguard.detect.series import Growth, SeriesJudge
-from leakguard.detect.trend import slope
 from leakguard.records.sample import Sample
 
 # Python's small objects bypass malloc. This is the size of a float, so it errs low.
 _BYTES_PER_BLOCK = 32
 
-# For each second signal, the most bytes of growth that one unit of it can speak for.
-_WITNESSES = {"malloc_bytes": 4.0, "python_blocks": 512.0, "tensors": inf}
-_SIGNALS = ("private_bytes", "descriptors", "threads", "shm_files", *_WITNESSES)
+_SIGNALS = ("private_bytes", "malloc_bytes", "python_blocks", "descriptors", "threads", "shm_files")
 
 
 class _Memory(SeriesJudge):
@@ -56,7 +53,7 @@ class ProcessJudge:
             "threads": SeriesJudge("threads", THREADS),
             "shm_files": SeriesJudge("shm_files", SHM_FILES),
         }
-        self._witnesses = {name: History() for name in _WITNESSES}
+        self._gpu = GpuJudge()
         self._buffer = BufferAccount()
         self._last: Sample | None = None
         self._readings: dict[str, int] = {}
@@ -76,15 +73,15 @@ class ProcessJudge:
             totals[name] += change
             if name in self._counts:
                 self._counts[name].add(iteration, seconds, totals[name])
-            elif name in self._witnesses:
-                self._witnesses[name].add(iteration, seconds, totals[name])
+        self._gpu.add(sample, seconds)
         self._judge_memory(iteration, changes, buffer)
         self._disturbed, self._growths = False, None
 
     def growths(self) -> tuple[Growth, ...]:
         """What is growing now as a leak would, memory first."""
         if self._growths is None:
-            found = (self._memory_growth(), *(judge.growth() for judge in self._counts.values()))
+            counts = (judge.growth() for judge in self._counts.values())
+            found = (self._memory_growth(), *self._gpu.growths(), *counts)
             self._growths = tuple(filter(None, found))
         return self._growths
 
@@ -165,17 +162,7 @@ class ProcessJudge:
             per_second_range=_raise_top(growth.per_second_range, a_second),
             since_iteration=since,
             period=max(each.period for each in found),
-            agreeing=tuple(name for name in _WITNESSES if self._agrees(name, growth)),
         )
-
-    def _agrees(self, name: str, growth: Growth) -> bool:
-        history = self._witnesses[name]
-        if history.samples < 3:
-            return False
-        window = history.reaching(growth.since_iteration)
-        rate, error = slope(window.iterations, window.values)
-        # Steps make the error large: with four of them it is half the rate.
-        return rate > 1.5 * error and rate * _WITNESSES[name] >= growth.per_iteration
 
 
 def _live(amounts: dict[str, float]) -> float | None:

@@ -35,8 +35,6 @@ class Growth:
     """Where the evidence starts."""
     period: int = 1
     """Iterations between rises, for a leak in steps."""
-    agreeing: tuple[str, ...] = ()
-    """Second signals that rise with it."""
 
 
 class SeriesJudge:

@@ -53,31 +53,24 @@ def test_the_whole_record():
     assert growth.per_iteration_range == pytest.approx((1.9 * MIB, 2.1 * MIB))
     assert growth.per_second == pytest.approx(MIB / 2)
     assert growth.per_second_range == pytest.approx((0.475 * MIB, 0.525 * MIB))
-    assert (growth.since_iteration, growth.period, growth.agreeing) == (3, 1, ("malloc_bytes",))
+    assert (growth.since_iteration, growth.period) == (3, 1)
 
 
 @pytest.mark.parametrize(
-    ("rates", "agreeing"),
+    "rates",
     [
-        pytest.param({"private_bytes": MIB}, (), id="mmap or fragmentation"),
-        pytest.param({"malloc_bytes": MIB}, ("malloc_bytes",), id="in free space"),
-        pytest.param({"private_bytes": MIB, "python_blocks": 20}, (), id="a few blocks"),
-        pytest.param(
-            {"private_bytes": MIB, "python_blocks": 16_000}, ("python_blocks",), id="small objects"
-        ),
-        pytest.param(
-            {"private_bytes": MIB, "malloc_bytes": MIB, "tensors": 1},
-            ("malloc_bytes", "tensors"),
-            id="tensors",
-        ),
+        pytest.param({"private_bytes": MIB}, id="mmap or fragmentation"),
+        pytest.param({"malloc_bytes": MIB}, id="in free space"),
+        pytest.param({"private_bytes": MIB, "python_blocks": 16_000}, id="small objects"),
+        pytest.param({"private_bytes": MIB, "malloc_bytes": MIB}, id="both"),
     ],
 )
-def test_second_signals(rates, agreeing):
+def test_growth_in_either_measure_of_memory_counts_once(rates):
     samples = flat(23)
     for signal, rate in rates.items():
         samples = plus(samples, lambda i, rate=rate: rate * i, [signal])
     [growth] = play(samples)[23]
-    assert (growth.per_iteration, growth.agreeing) == (pytest.approx(MIB), agreeing)
+    assert growth.per_iteration == pytest.approx(MIB)
 
 
 def test_missing_readings_are_not_zeros():
@@ -91,7 +84,7 @@ def test_missing_readings_are_not_zeros():
 
     assert changes(play(patchy(flat(200)))) == []
     [growth] = play(patchy(plus(flat(60), lambda i: MIB * i)))[60]
-    assert (growth.per_iteration, growth.agreeing) == (pytest.approx(MIB), ())
+    assert growth.per_iteration == pytest.approx(MIB)
 
 
 @pytest.mark.parametrize("period", [5, 10, 25])

@@ -1,0 +1,32 @@
+"""The verdict on one process's GPU memory."""
+
+from leakguard.detect.scale import LIVE_BYTES, PRIVATE_BYTES
+from leakguard.detect.series import Growth, SeriesJudge
+from leakguard.records.sample import GPU_LIVE, GPU_NATIVE, Sample
+
+
+class GpuJudge:
+    """Judges live tensors, and what lies outside torch's reserve.
+
+    The cache between the two is not judged: torch empties it before it lets an allocation fail.
+    """
+
+    def __init__(self) -> None:
+        self._live = SeriesJudge(GPU_LIVE, LIVE_BYTES)
+        self._native = SeriesJudge(GPU_NATIVE, PRIVATE_BYTES)
+        self._tensorflow = SeriesJudge("gpu_tensorflow_bytes", LIVE_BYTES)
+
+    def add(self, sample: Sample, seconds: float) -> None:
+        """A look allocates nothing on the GPU, so all readings are evidence."""
+        for judge, reading in (
+            (self._live, sample.gpu_bytes),
+            (self._native, sample.gpu_native_bytes),
+            (self._tensorflow, sample.gpu_tensorflow_bytes),
+        ):
+            if reading is not None:
+                judge.add(sample.iteration, seconds, reading)
+
+    def growths(self) -> tuple[Growth | None, Growth | None]:
+        # TensorFlow does not say what it has reserved, and its pool grows with its tensors.
+        native = None if self._tensorflow.growth() else self._native.growth()
+        return self._live.growth(), native
