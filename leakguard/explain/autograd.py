@@ -1,31 +1,53 @@
 """The bytes that a tensor keeps alive through its autograd graph."""
 
 import heapq
+import sys
+import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from statistics import fmean
 from typing import Any
 
-from leakguard.explain import peek
+from leakguard.explain import frames, peek, standstill
 from leakguard.explain.heap import Heap
-from leakguard.explain.readers import Ledger, tensor_bytes, tensor_field
+from leakguard.explain.readers import Ledger, tensor_field
 
-_NODE = 600  # A C++ node with its edges and input metadata, which no API reports.
 _NODES_IN_A_GRAPH = 4_000
 _NODES_IN_ALL = 16_000
 _LEAF_SEQUENCE = 2**64 - 1  # The number of every AccumulateGrad node.
+_WAIT_FOR_BACKWARD = 0.2  # Seconds.
+
+NodeBytes = Callable[[list[Any], Ledger], int]
 
 
-def add_graphs(heap: Heap, deadline: float) -> None:
+class _BackwardIsRunning(Exception):
+    pass
+
+
+def add_graphs(heap: Heap, node_bytes: NodeBytes, deadline: float) -> None:
     """Add each graph to the first tensor that reaches it.
 
     This follows the walk, so that weights and inputs are already counted where they live.
     """
     seen: dict[int, Any] = {}  # It keeps the nodes' Python wrappers, and so their ids.
     recent: deque[float] = deque([0.0], maxlen=32)
-    for index in heap.with_graph:
+    patience = min(deadline, time.monotonic() + _WAIT_FOR_BACKWARD)
+
+    def weigh(node: Any) -> int:
+        while _backward_is_running():
+            if time.monotonic() > patience:
+                raise _BackwardIsRunning
+            time.sleep(0.002)
+        return node_bytes(_saved_tensors(node), heap.ledger)
+
+    for position, index in enumerate(heap.with_graph):
         if len(seen) < _NODES_IN_ALL and time.monotonic() < deadline:
-            size, whole = _graph_bytes(heap.objects[index], seen, heap.ledger)
+            try:
+                size, whole = _graph_bytes(heap.objects[index], seen, weigh)
+            except _BackwardIsRunning:
+                heap.cut.update(heap.with_graph[position:])
+                return
             recent.append(size)
             if not whole:
                 heap.sampled.add(index)
@@ -48,7 +70,22 @@ def _sequence(node: Any) -> int:
     return int(node._sequence_nr())
 
 
-def _graph_bytes(tensor: Any, seen: dict[int, Any], ledger: Ledger) -> tuple[float, bool]:
+def _backward_is_running() -> bool:
+    """A backward pass frees saved tensors without the GIL, so reading one then could crash."""
+    tops = sys._current_frames()
+    del tops[threading.get_ident()]
+    main = threading.main_thread().ident
+    for thread, top in tops.items():
+        # Held in the very function that calls the engine, it is before or after that call.
+        start = top.f_back if thread == main and standstill.is_held() else top
+        if any(frame.f_code.co_name == "_engine_run_backward" for frame in frames.stack(start)):
+            return True
+    return False
+
+
+def _graph_bytes(
+    tensor: Any, seen: dict[int, Any], weigh: Callable[[Any], int]
+) -> tuple[float, bool]:
     """The bytes, and whether they were all counted. A long graph is judged by its newest part."""
     newest = graph_age(tensor)
     if newest is None:
@@ -66,7 +103,7 @@ def _graph_bytes(tensor: Any, seen: dict[int, Any], ledger: Ledger) -> tuple[flo
         if not queue:
             return size, True
         node = seen[heapq.heappop(queue)[1]]
-        size += _NODE + sum(tensor_bytes(saved, ledger) for saved in _saved_tensors(node))
+        size += weigh(node)
         for following, _ in node.next_functions:
             meet(following)
     oldest = -queue[0][0] if queue else 0
@@ -77,7 +114,7 @@ def _saved_tensors(node: Any) -> list[Any]:
     # `_saved_*` would run unpack hooks, and a checkpoint's hook runs the user's forward again.
     found = []
     for cls in peek.ancestry(type(node)):
-        for name, descriptor in peek.class_namespace(cls).items():
+        for name, descriptor in list(peek.class_namespace(cls).items()):
             if name.startswith("_raw_saved_"):
                 try:
                     raw = descriptor.__get__(node)

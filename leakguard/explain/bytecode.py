@@ -3,7 +3,7 @@
 import dis
 import os
 import tokenize
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from types import CodeType, FunctionType
@@ -44,6 +44,7 @@ class Line:
     loads: set[str] = field(default_factory=set)
     stores: set[str] = field(default_factory=set)
     numbers: set[float] = field(default_factory=set)
+    strings: set[str] = field(default_factory=set)
     operations: set[str] = field(default_factory=set)
 
 
@@ -79,23 +80,28 @@ def lines_of(code: CodeType) -> list[Line]:
             (line.stores if instruction.opname.startswith(_STORES) else line.loads).update(names)
         elif instruction.opname == "LOAD_CONST" and type(argument) in (int, float):
             line.numbers.add(abs(argument))
+        elif instruction.opname == "LOAD_CONST" and type(argument) is str:
+            line.strings.add(argument)
     return list(lines.values())
 
 
-def lines_adding_to(codes: Iterable[CodeType], name: str, is_container: bool) -> list[Place]:
-    """Lines that look as if they make `name` larger, the likeliest first."""
-    ranked: list[tuple[int, Place]] = []
+def lines_adding_to(
+    codes: Iterable[CodeType], name: str, is_container: bool, keys: Collection[str] = ()
+) -> list[Place]:
+    """Lines that look as if they make `name`, or its item at `keys`, larger; likeliest first."""
+    ranked: list[tuple[int, Line]] = []
     for code in mentioning(codes, name):
         for line in lines_of(code) if code.co_name != "__init__" else ():
             reads, writes = name in line.loads, name in line.stores
             if reads and (line.loads & ADDS or "STORE_SUBSCR" in line.operations):
                 adds_a_constant = line.loads <= {name, "self", *ADDS}
-                ranked.append((0 if is_container and not adds_a_constant else 2, line.place))
+                ranked.append((0 if is_container and not adds_a_constant else 2, line))
             elif reads and writes:
-                ranked.append((1, line.place))
+                ranked.append((1, line))
             elif writes and not is_container:
-                ranked.append((3, line.place))
-    return [place for _, place in sorted(ranked, key=lambda pair: pair[0])]
+                ranked.append((3, line))
+    ranked.sort(key=lambda pair: (-len(pair[1].strings.intersection(keys)), pair[0]))
+    return [line.place for _, line in ranked]
 
 
 def places_mentioning(codes: Iterable[CodeType], name: str) -> frozenset[Place]:

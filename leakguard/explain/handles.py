@@ -95,6 +95,12 @@ def _is_open_file(file: Any) -> int:
     return int(not io.FileIO.closed.__get__(file))
 
 
+def _is_running(thread: Any) -> int:
+    """`is_alive` raises for a thread whose constructor has not finished."""
+    was_started = peek.attribute(thread, "_native_id") is not None
+    return int(was_started and threading.Thread.is_alive(thread))
+
+
 def _has_descriptor(name: str) -> Callable[[Any], int]:
     return lambda value: int(peek.count(peek.attribute(value, name)) is not None)
 
@@ -114,7 +120,7 @@ HANDLES = {
     "threads": Handle(
         lambda: _listing("/proc/self/task"),
         _thread_noun,
-        {"threading.Thread": lambda thread: int(threading.Thread.is_alive(thread))},
+        {"threading.Thread": _is_running},
         "start them once and reuse them, or stop and join() each one; for an executor, call "
         "shutdown()",
     ),

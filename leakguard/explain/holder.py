@@ -1,6 +1,7 @@
 """What can be told about a growing path while its objects are at hand."""
 
 import gc
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from leakguard.explain.look import Look
 from leakguard.records.finding import Kind
 
 _MEASURED_LIBRARIES = (origin.PYTHON, "numpy", "torch", "pandas")
+_KEY = re.compile(r"\['([^']+)'\]")
 _KERAS_TYPES = frozenset(("keras.Layer", "tf_keras.Layer"))
 
 
@@ -79,7 +81,10 @@ def holder_at(look: Look, path: str, change: Change) -> Holder:
         or (change.count > 0 and (entry.cut or _is_opaque(item))),
         likely_lines=tuple(
             bytecode.lines_adding_to(
-                _users_code(look, keeper), variable, fill.noun not in ("tensor", "array")
+                _users_code(look, keeper),
+                variable,
+                is_container=fill.noun not in ("tensor", "array"),
+                keys=_KEY.findall(path[len(named) :]),
             )
         ),
         mentions=bytecode.places_mentioning(look.user_code, variable),

@@ -3,21 +3,24 @@
 import time
 from collections.abc import Callable, Mapping
 
+from leakguard.explain import gpu
 from leakguard.explain.cause import Explanation
 from leakguard.explain.handle_study import HandleStudy
 from leakguard.explain.handles import HANDLES
 from leakguard.explain.memory_study import MemoryStudy
+from leakguard.explain.space import HOST
 from leakguard.explain.tracer import Tracer
 from leakguard.records.sample import Sample
 
 _NO_ANSWER = Explanation((), 1.0, partial=True)
+_SPACES = {"private_bytes": HOST, **gpu.SPACES}
 
 
 class Inquiry:
     """One search for what makes `signal` grow in this process. It closes itself on answering.
 
-    `signal` is `private_bytes`, `descriptors`, `threads` or `shm_files`. `period` is the number
-    of iterations between rises. `roots` gives the names that paths should start from.
+    `signal` is `private_bytes`, a GPU signal, `descriptors`, `threads` or `shm_files`. `period` is
+    the number of iterations between rises. `roots` gives the names that paths should start from.
     """
 
     def __init__(
@@ -31,12 +34,14 @@ class Inquiry:
         self._paused = 0.0
         self._answer: Explanation | None = None
         self._study: MemoryStudy | HandleStudy | None
-        if signal == "private_bytes":
-            self._study = MemoryStudy(bytes_per_iteration, roots, max(1, period), self._tracer)
+        period = max(1, period)
+        if signal in _SPACES:
+            space = _SPACES[signal]
+            self._study = MemoryStudy(space, bytes_per_iteration, roots, period, self._tracer)
         elif signal in HANDLES:
-            self._study = HandleStudy(HANDLES[signal], roots, max(1, period), self._tracer)
+            self._study = HandleStudy(HANDLES[signal], roots, period, self._tracer)
         else:
-            raise ValueError(f"cannot explain {signal!r}, only private_bytes, {', '.join(HANDLES)}")
+            raise ValueError(f"cannot explain {signal!r}, only {', '.join((*_SPACES, *HANDLES))}")
 
     @property
     def seconds_spent(self) -> float:
@@ -44,7 +49,7 @@ class Inquiry:
         return self._paused + self._tracer.seconds_spent
 
     def step(self, sample: Sample) -> Explanation | None:
-        """Call on the training thread at each sampled step. None until there is an answer."""
+        """Call at each sampled step, always on one thread. None until there is an answer."""
         if self._study is not None and self._study.is_due(sample.iteration):
             self._advance(self._study, sample, is_last=False)
         return self._answer

@@ -15,6 +15,7 @@ class Levels:
     """Totals at one time, or their differences between two. None is "not available"."""
 
     private: int | None = None
+    """In a look at the GPU, the bytes there."""
     malloc: int | None = None
     malloc_free: int | None = None
     """Freed, and still kept by glibc."""

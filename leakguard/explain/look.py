@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from types import CodeType
 
-from leakguard.explain import autograd, garbage, origin, peek, roots
+from leakguard.explain import autograd, garbage, origin, peek, roots, standstill
 from leakguard.explain.heap import COARSE, FINE, MAX_OBJECTS, Heap
-from leakguard.explain.readers import Ledger, Reader, library_reader_for, reader_for, without_code
+from leakguard.explain.readers import HOST_WEIGHTS, ReaderFor, Weights, without_code
 from leakguard.explain.table import Table, tabulate
 
 TIME_BOX = 1.8
@@ -62,23 +62,25 @@ class Look:
 @contextmanager
 def pause() -> Iterator[None]:
     """Our own allocations must not set off a collection, which would take the evidence away."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+    with standstill.main_thread_held():
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 def take(
     named: Named,
     sample_above: int = FINE,
-    counting: Callable[[type, Ledger], Reader] | None = None,
+    counting: ReaderFor | None = None,
+    weights: Weights = HOST_WEIGHTS,
 ) -> Look:
     """Measure bytes, or with `counting`, whatever those readers give as an object's size."""
     start = time.monotonic()
-    heap = Heap(counting or reader_for, sample_above)
+    heap = Heap(counting or weights.reader, sample_above)
     found = roots.discover()
     for boundary in found.boundaries:
         heap.exclude(boundary)
@@ -92,7 +94,7 @@ def take(
     span = None
     if not (counting or is_crowded or sys.getallocatedblocks() > _MAX_BLOCKS_FOR_GARBAGE):
         span = _walk_garbage(heap, start + _GARBAGE_ENDS * TIME_BOX)
-    heap.read_with(counting or library_reader_for, COARSE)
+    heap.read_with(counting or weights.library_reader, COARSE)
     # Where the user's own objects did not fit, the time that is left goes to naming them.
     for root in () if is_crowded else found.libraries:
         heap.add_root(root)
@@ -102,7 +104,8 @@ def take(
     counts = ((root.name.rpartition(".")[2], peek.count(root.value)) for root in found.user)
     numbers = {name: count for name, count in counts if count is not None}
 
-    autograd.add_graphs(heap, time.monotonic() + 0.1 * TIME_BOX)
+    if weights.graph_node and not counting:
+        autograd.add_graphs(heap, weights.graph_node, time.monotonic() + 0.1 * TIME_BOX)
     heap.add_up()
     table, places = tabulate(heap, smallest, max(start + TIME_BOX, time.monotonic() + 0.1))
     cycles = None if span is None else _garbage(heap, span)

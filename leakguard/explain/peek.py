@@ -15,6 +15,7 @@ from typing import Any
 CONTAINERS: tuple[Any, ...] = (list, dict, deque, set, frozenset, tuple)
 
 _TYPE = type.__dict__
+_MISSING = object()
 
 
 def is_a(value: object, *bases: type) -> bool:
@@ -106,9 +107,9 @@ def attributes(value: object) -> Iterator[tuple[str, Any]]:
 
 def attribute(value: object, name: str) -> Any:
     """What is stored under a name in an object or its class, or None. Properties are not run."""
-    own = namespace(value)
-    if name in own:
-        return own[name]
+    # One look-up, since another thread could delete it between two.
+    if (own := namespace(value).get(name, _MISSING)) is not _MISSING:
+        return own
     for cls in ancestry(type(value)):
         found = class_namespace(cls).get(name)
         if type(found) is MemberDescriptorType:

@@ -27,6 +27,7 @@ from leakguard.explain import origin, pages, peek
 _HEADER = 16  # The collector's header, or the allocator's rounding.
 _PAGED = 64 * 1024  # A smaller buffer is taken to be resident.
 _TENSOR = 400  # TensorImpl, StorageImpl and their alignment, which no API reports.
+_NODE = 600  # An autograd node with its edges and input metadata, which no API reports.
 _OPERATION = 2000  # A node of a TensorFlow graph, which lives in C++.
 _OBJECT_ARRAY_ITEMS = 2_000_000
 _ABOUT_CODE = (
@@ -60,11 +61,22 @@ class Ledger:
 Size = Callable[[Any], int]
 Children = Callable[[Any], list[Any]]
 Reader = tuple[Size, Children | None]
+ReaderFor = Callable[[type, Ledger], Reader]
+
+
+@dataclass(frozen=True)
+class Weights:
+    """How a walk measures one kind of memory."""
+
+    reader: ReaderFor
+    library_reader: ReaderFor
+    graph_node: Callable[[list[Any], Ledger], int] | None
+    """The bytes of an autograd node that has saved these tensors; None if graphs take none."""
 
 
 def reader_for(cls: type, ledger: Ledger) -> Reader:
     if origin.of_class(cls) == origin.OURS:
-        return _nothing, None
+        return nothing, None
     own = _builtin_sizeof(cls)
     if cls is FunctionType:
         return own, _function_state
@@ -76,18 +88,18 @@ def reader_for(cls: type, ledger: Ledger) -> Reader:
     if "torch.Tensor" in names:
         return _tensor_reader(ledger)
     if "tensorflow.EagerTensor" in names:
-        return _forgiving(_eager_bytes), gc.get_referents
+        return forgiving(lambda tensor: _TENSOR + eager_bytes(tensor, "CPU")), gc.get_referents
     if "tensorflow.Graph" in names:
         return (
             lambda graph: own(graph) + _OPERATION * (graph_operations(graph) or 0),
             gc.get_referents,
         )
     if "mmap.mmap" in names:
-        return _forgiving(lambda mapped: _mapped_bytes(mapped, ledger)), None
+        return forgiving(lambda mapped: _mapped_bytes(mapped, ledger)), None
     if "_io.StringIO" in names:
-        return _forgiving(io.StringIO.tell), gc.get_referents
+        return forgiving(io.StringIO.tell), gc.get_referents
     if "_ctypes._CData" in names:
-        return _forgiving(lambda data: _ctypes_bytes(data, ledger)), gc.get_referents
+        return forgiving(lambda data: _ctypes_bytes(data, ledger)), gc.get_referents
     if peek.container_base(cls) is dict:
         return own, _dict_contents
     return own, gc.get_referents if has_referents(cls) else None
@@ -109,17 +121,40 @@ def has_referents(cls: type) -> bool:
     return bool(type.__dict__["__flags__"].__get__(cls) & 1 << 14)  # Py_TPFLAGS_HAVE_GC
 
 
-def tensor_bytes(tensor: Any, ledger: Ledger) -> int:
-    """The host memory of a torch tensor's storage, the first time that storage is met."""
+def storage_bytes(tensor: Any, device_type: str, measure: Size) -> int:
+    """`measure` of a torch tensor's storage, if that is on this type of device."""
     torch = sys.modules["torch"]
     try:
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             storage = torch._C.TensorBase.untyped_storage(tensor)
-            if storage.device.type != "cpu" or storage.is_shared():
-                return 0
-            return _buffer_bytes(tensor, storage.data_ptr(), storage.nbytes(), ledger)
+            return measure(storage) if storage.device.type == device_type else 0
     except (RuntimeError, TypeError):  # Sparse, nested and wrapped tensors have no plain storage.
         return 0
+
+
+def eager_bytes(tensor: Any, device_type: str) -> int:
+    """A TensorFlow tensor's data, if that is on this type of device."""
+    if f"/device:{device_type}:" not in tensor.backing_device:
+        return 0
+    return int(tensor._num_elements() * tensor.dtype.size)
+
+
+def _tensor_bytes(tensor: Any, ledger: Ledger) -> int:
+    """The host memory of a torch tensor's storage, the first time that storage is met."""
+
+    def measure(storage: Any) -> int:
+        if storage.is_shared():
+            return 0
+        return _buffer_bytes(tensor, storage.data_ptr(), storage.nbytes(), ledger)
+
+    return storage_bytes(tensor, "cpu", measure)
+
+
+def _node_bytes(saved: list[Any], ledger: Ledger) -> int:
+    return _NODE + sum(_tensor_bytes(tensor, ledger) for tensor in saved)
+
+
+HOST_WEIGHTS = Weights(reader_for, library_reader_for, _node_bytes)
 
 
 def tensor_field(tensor: Any, name: str) -> Any:
@@ -134,11 +169,11 @@ def graph_operations(graph: Any) -> int | None:
     return int(graph.version) if peek.class_name(type(graph)) == "Graph" else None
 
 
-def _nothing(_: object) -> int:
+def nothing(_: object) -> int:
     return 0
 
 
-def _forgiving(size: Size) -> Size:
+def forgiving(size: Size) -> Size:
     def size_or_zero(value: object) -> int:
         try:
             return size(value)
@@ -160,7 +195,7 @@ def _builtin_sizeof(cls: type) -> Size:
             if trusted:
                 return method
         inherited = inherited or method is not None
-    return _nothing
+    return nothing
 
 
 def _function_state(function: FunctionType) -> list[Any]:
@@ -213,7 +248,7 @@ def _array_reader(ledger: Ledger) -> Reader:
 
 def _tensor_reader(ledger: Ledger) -> Reader:
     def size(tensor: Any) -> int:
-        return _TENSOR + tensor_bytes(tensor, ledger)
+        return _TENSOR + _tensor_bytes(tensor, ledger)
 
     def children(tensor: Any) -> list[Any]:
         held = [state for state in gc.get_referents(tensor) if peek.is_a(state, dict)]
@@ -227,13 +262,9 @@ def _tensor_reader(ledger: Ledger) -> Reader:
     return size, children
 
 
-def _eager_bytes(tensor: Any) -> int:
-    on_host = "CPU" in tensor.device
-    return _TENSOR + int(tensor._num_elements() * tensor.dtype.size if on_host else 0)
-
-
 def _mapped_bytes(mapped: mmap.mmap, ledger: Ledger) -> int:
-    address = ctypes.addressof(ctypes.c_char.from_buffer(mapped))
+    # No thread runs between C iterators. One that closed the map meanwhile would get a BufferError.
+    address = next(map(ctypes.addressof, map(ctypes.c_char.from_buffer, (mapped,))))
     return _buffer_bytes(mapped, address, mmap.mmap.__len__(mapped), ledger)
 
 

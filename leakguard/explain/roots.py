@@ -63,10 +63,15 @@ def discover() -> Roots:
     def add_code(value: Any) -> None:
         if peek.is_a(value, staticmethod, classmethod):
             value = peek.attribute(value, "__func__")
-        if (
-            type(value) is FunctionType
-            and origin.of_file(value.__code__.co_filename) == origin.USER
-        ):
+        # Decorators, and Ray's own around each method of an actor, hide the user's function.
+        for _ in range(_MAX_WRAPPERS):
+            if type(value) is not FunctionType:
+                break
+            add_function(value)
+            value = peek.attribute(value, "__wrapped__")
+
+    def add_function(value: FunctionType) -> None:
+        if origin.of_file(value.__code__.co_filename) == origin.USER:
             roots.user_code.append(value.__code__)
             # Functions that Ray has sent by value have globals that belong to no module.
             if id(value.__globals__) not in known:
@@ -98,13 +103,13 @@ def discover() -> Roots:
             roots.libraries.append(Root(name, namespace, owner, is_namespace=True))
 
     variables: list[Root] = []
-    for frame in frames.running():
+    for frame, local_variables in frames.running():
         owner = origin.of_file(frame.f_code.co_filename)
         if owner == origin.USER:
             roots.user_code.append(frame.f_code)
             loose.append(frame.f_globals)
         prefix = "" if owner == origin.USER else f"{frame.f_code.co_name}.<locals>."
-        for name, value in frames.local_variables(frame).items():
+        for name, value in local_variables.items():
             root = Root(prefix + name, value, owner)
             (variables if owner == origin.USER else roots.libraries).append(root)
     while loose:

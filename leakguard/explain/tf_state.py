@@ -1,5 +1,6 @@
 """What TensorFlow and Keras have built, read only where they are already imported."""
 
+import gc
 import sys
 from types import FunctionType
 from typing import Any
@@ -24,8 +25,15 @@ def keras_objects_named() -> int | None:
     legacy = peek.namespace(sys.modules.get(_LEGACY_KERAS)).get("PER_GRAPH_OBJECT_NAME_UIDS")
     if tracker is None and legacy is None:
         return None
-    counters = [getattr(tracker, "object_name_uids", None) or {}, *(legacy or {}).values()]
+    counters = [state.get("object_name_uids") or {} for state in _of_each_thread(tracker)]
+    counters += (peek.attribute(legacy, "data") or {}).values()
     return sum(sum(counter.values()) for counter in counters)
+
+
+def _of_each_thread(local: object) -> list[dict[str, Any]]:
+    """The attributes of a `threading.local`, which shows a timer's thread none of the others'."""
+    tables = [held for held in gc.get_referents(local) if type(held) is dict]
+    return [state for table in tables for state in list(table.values()) if type(state) is dict]
 
 
 def definition(function: object) -> Place | None:

@@ -4,6 +4,7 @@ import gc
 import sys
 import time
 from collections import Counter
+from itertools import chain, compress, starmap
 from typing import Any
 
 from leakguard.probes.classes import family
@@ -19,8 +20,13 @@ def loaded_torch() -> Any:
 
 def instances(classes: list[type]) -> list[Any]:
     """Each instance refers to its class, so the collector finds them without a Python loop."""
-    wanted = set(map(id, classes))
-    return [found for found in gc.get_referrers(*classes) if id(type(found)) in wanted]
+    # A tuple of classes that another thread is still building refers to them too, and that thread
+    # gets a SystemError if it runs while we hold it. With only C iterators here, no thread runs.
+    referrers: list[Any] = []
+    is_wanted = set(map(id, classes)).__contains__
+    fetch = map(referrers.extend, starmap(gc.get_referrers, [classes]))
+    wanted = compress(referrers, map(is_wanted, map(id, map(type, referrers))))
+    return list(chain(fetch, wanted, iter(referrers.clear, None)))[1:]
 
 
 class TensorCounter:

@@ -1,0 +1,87 @@
+"""Keeps the main thread waiting while another thread looks.
+
+A look refers to every object. If the user's code ran meanwhile, `ndarray.resize` would refuse to
+work, a dropped memoryview would still lock its bytearray, and no two sizes would be of one moment.
+"""
+
+import ctypes
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import repeat
+from operator import is_, methodcaller
+
+LONGEST_HOLD = 5.0
+"""Seconds, after which the main thread goes on whatever the look is doing."""
+ARRIVAL = 0.1
+"""A main thread that takes longer to stop is in native code, and will stop on its return."""
+
+
+class _Gate:
+    """Python runs a pending C function on the main thread, between two instructions.
+
+    Ours is `PyObject_IsTrue` of this object, whose `__bool__` waits and then gives False, which
+    stands for success. Unlike a ctypes callback, this lets a KeyboardInterrupt through.
+    """
+
+    def __init__(self) -> None:
+        self.in_use = threading.Lock()
+        self.opens_at = 0.0
+        self._arrivals: list[None] = [None]
+
+    def close(self, until: "threading.Lock") -> None:
+        arrived = threading.Lock()
+        arrived.acquire()
+        earlier = self._arrivals
+        arrivals: list[None] = []
+        steps = (
+            partial(arrivals.append, None),
+            arrived.release,
+            partial(until.acquire, timeout=LONGEST_HOLD),
+        )
+        # All C, so that no debugger, profiler or torch.compile sees a frame of ours.
+        wait = partial(any, map(is_, map(methodcaller("__call__"), steps), repeat(self)))
+        _Gate.__bool__ = staticmethod(wait)  # type: ignore[attr-defined]
+        self._arrivals = arrivals
+        # The queue is short, and a call that is still in it serves this hold too.
+        if earlier and _add_pending_call(_IS_TRUE, self) != 0:
+            self._arrivals = earlier
+            return
+        self.opens_at = time.monotonic() + LONGEST_HOLD
+        arrived.acquire(timeout=ARRIVAL)
+
+    @property
+    def holds_main(self) -> bool:
+        return bool(self._arrivals) and time.monotonic() < self.opens_at
+
+
+_add_pending_call = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.py_object)(
+    ("Py_AddPendingCall", ctypes.pythonapi)
+)
+_IS_TRUE = ctypes.cast(ctypes.pythonapi.PyObject_IsTrue, ctypes.c_void_p)
+_GATE = _Gate()  # It is never freed, since a pending call does not keep its argument alive.
+
+
+@contextmanager
+def main_thread_held() -> Iterator[None]:
+    """On the main thread itself, this does nothing."""
+    is_main = threading.get_ident() == threading.main_thread().ident
+    if is_main or not _GATE.in_use.acquire(timeout=LONGEST_HOLD):
+        yield
+        return
+    until = threading.Lock()
+    until.acquire()
+    try:
+        _GATE.close(until)
+        yield
+    finally:
+        _GATE.opens_at = 0.0
+        until.release()
+        _GATE.in_use.release()
+
+
+def is_held() -> bool:
+    """Whether the main thread is waiting for us now, and so is not in native code."""
+    return _GATE.holds_main
