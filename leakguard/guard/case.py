@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from leakguard.detect import PRIVATE_BYTES, Growth
-from leakguard.explain import Cause, Explanation, Inquiry
+from leakguard.explain import Cause, Explanation, Inquiry, unheld
 from leakguard.failsafe import Fuse
 from leakguard.guard.outlook import Claim
 from leakguard.records.finding import Finding
-from leakguard.records.sample import Sample
+from leakguard.records.sample import GPU_SIGNALS, Sample
 
 Roots = Callable[[], Mapping[str, object]]
 
@@ -47,7 +47,7 @@ class Case:
         self._inquiry: Inquiry | None = None
         self._explanation: Explanation | None = None
         self._ceilings: dict[str, int] = {}
-        self._looked_at = 0
+        self._looked_at = self._explained_at = 0
         self._rate_then: float | None = None
         self._answers = self._empty_looks = 0
 
@@ -77,7 +77,7 @@ class Case:
             if not self._look_is_due(sample, growth):
                 return
             self._rate_then = growth.per_iteration if growth else None
-            rate = self._rate_then if self._signal == MEMORY else None
+            rate = self._rate_then if self._signal.endswith("_bytes") else None
             # A look that saw nothing may have fallen between two rises.
             period = (growth.period if growth else 1) * 4**self._empty_looks
             self._inquiry = Inquiry(self._signal, rate, self._looks.roots, period)
@@ -93,6 +93,7 @@ class Case:
         if explanation and explanation.causes:
             causes = tuple(map(self._doubt_ceiling, explanation.causes))
             self._explanation, self._empty_looks = replace(explanation, causes=causes), 0
+            self._explained_at = sample.iteration
         else:
             self._empty_looks = min(self._empty_looks + 1, _EMPTY_LOOKS_TO_REPORT)
 
@@ -134,7 +135,7 @@ class Case:
     def _bytes_to_go(self, cause: Cause, sample: Sample) -> int | None:
         if cause.bytes_when_full is None:
             return None
-        since = (cause.bytes_per_iteration or 0) * (sample.iteration - self._looked_at)
+        since = (cause.bytes_per_iteration or 0) * (sample.iteration - self._explained_at)
         return round(cause.bytes_when_full - (cause.bytes_now or 0) - since)
 
     def claims(self, sample: Sample, growth: Growth) -> list[Claim]:
@@ -240,6 +241,9 @@ def _unexplained(sample: Sample, growth: Growth) -> Finding:
             f"the look inside found no holder; take a capture with `memray attach {sample.pid}`"
         )
         return Finding(sample.process, "leak", "unknown", advice)
+    if growth.signal in GPU_SIGNALS:
+        cause = unheld(growth.signal)
+        return Finding(sample.process, "leak", "gpu", cause.advice, description=cause.description)
     where = "fd" if growth.signal == "descriptors" else "task"
     advice = f"see what is left open with `ls -l /proc/{sample.pid}/{where}`"
     return Finding(sample.process, "leak", "descriptor", advice)

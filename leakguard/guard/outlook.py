@@ -8,9 +8,12 @@ from functools import cache, partial
 from leakguard.detect import forecast, overflow
 from leakguard.failsafe import Fuse
 from leakguard.probes import neighbours
+from leakguard.probes.gpu_limit import read_gpu_limits
 from leakguard.probes.limits import read_limits
+from leakguard.probes.paced import Pace
 from leakguard.records.finding import Finding
 from leakguard.records.limit import Demand, Limit
+from leakguard.records.sample import GPU_SIGNALS
 
 RayConfig = Callable[[], Mapping[str, object]]
 """Gives the cluster's system config. None stands for a process that Ray does not monitor."""
@@ -32,6 +35,9 @@ class Outlook:
         self._ray_config = (
             cache(partial(Fuse("reading Ray's config"), ray_config)) if ray_config else None
         )
+        self._gpu_fuse = Fuse("the forecast for the GPU")
+        self._gpu_pace = Pace()
+        self._gpu_limits: dict[str, Limit] = {}
         self._last = time.monotonic()
         self._published = False
 
@@ -42,29 +48,44 @@ class Outlook:
         if not growing:
             self.close()
             return [claim.finding for claim in claims]
-        limits = read_limits(
-            self._process_memory_limit,
-            private_bytes,
-            under_ray=self._ray_config is not None,
-            ray_config=self._ray_config() if self._ray_config else None,
-        )
-        scopes = tuple(limit.scope for limit in limits)
-        own = [
-            Demand(c.bytes_per_second, c.bytes_per_second_range, scopes, c.bytes_to_go)
-            for c in growing
-        ]
+        limits = self._limits({claim.finding.signal for claim in growing}, private_bytes)
+        own = [_demand(claim, limits[claim.finding.signal]) for claim in growing]
         neighbours.publish(own, valid_seconds=max(60.0, 10 * gap))
         self._published = True
         demands = [*own, *neighbours.read_neighbours()]
         return [
-            _foresee(claim, limits, demands) if claim.bytes_per_second > 0 else claim.finding
+            _foresee(claim, limits[claim.finding.signal], demands)
+            if claim.bytes_per_second > 0
+            else claim.finding
             for claim in claims
         ]
+
+    def _limits(self, signals: set[str], private_bytes: int | None) -> dict[str, Sequence[Limit]]:
+        """Those that each signal's growth counts against: the host's or a GPU's, never both."""
+        limits: dict[str, Sequence[Limit]] = {}
+        if on_host := signals.difference(GPU_SIGNALS):
+            host = read_limits(
+                self._process_memory_limit,
+                private_bytes,
+                under_ray=self._ray_config is not None,
+                ray_config=self._ray_config() if self._ray_config else None,
+            )
+            limits |= dict.fromkeys(on_host, host)
+        for signal in signals - on_host:
+            if self._gpu_pace.is_due:
+                self._gpu_limits = self._gpu_fuse(self._gpu_pace.take, read_gpu_limits) or {}
+            limits[signal] = [self._gpu_limits[signal]] if signal in self._gpu_limits else []
+        return limits
 
     def close(self) -> None:
         if self._published:
             self._published = False
             neighbours.withdraw()
+
+
+def _demand(claim: Claim, limits: Sequence[Limit]) -> Demand:
+    scopes = tuple(limit.scope for limit in limits)
+    return Demand(claim.bytes_per_second, claim.bytes_per_second_range, scopes, claim.bytes_to_go)
 
 
 def _foresee(claim: Claim, limits: Sequence[Limit], demands: Sequence[Demand]) -> Finding:
