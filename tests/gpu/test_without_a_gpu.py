@@ -1,0 +1,140 @@
+"""The look and the fix, with torch's `meta` device and TensorFlow's CPU in the GPU's place."""
+
+from collections import deque
+from types import SimpleNamespace
+
+import pytest
+
+from leakguard import Guard
+from leakguard.explain import look
+from leakguard.fixes.gpu_cache import release_gpu_cache
+from leakguard.probes import gpu
+from leakguard.probes.process import ProcessProbe
+from tests.explain.looking import MIB, block, explain, only_cause, source_of
+
+torch = pytest.importorskip("torch")
+
+
+@pytest.fixture
+def device(monkeypatch):
+    from tests.gpu.meta_gpu import MetaGpu
+
+    return MetaGpu(monkeypatch)
+
+
+def gpu_cause(iterate, **roots):
+    cause = only_cause(iterate, roots, signal="gpu_bytes")
+    assert cause.kind == "gpu"
+    return cause
+
+
+def test_a_sample_has_live_and_reserved_bytes(device):
+    kept = device.tensor(2 * MIB)
+    device.tensor(8 * MIB)
+    sample = ProcessProbe("test").sample(1)
+    assert (sample.gpu_reserved_bytes, kept.nbytes) == (10 * MIB, 2 * MIB)
+    assert sample.gpu_bytes - (sample.gpu_tensorflow_bytes or 0) == 2 * MIB
+
+
+def test_a_leak_through_the_guard(device, tmp_path):
+    outputs = []
+    with Guard(output_dir=tmp_path) as guard:
+        for _ in range(30):
+            outputs.append(device.tensor(4 * MIB))
+            guard.step()
+    (finding,) = (finding for finding in guard.findings if finding.kind == "gpu")
+    assert (finding.verdict, finding.signal, finding.holder) == ("leak", "gpu_bytes", "outputs")
+    assert finding.source == source_of("outputs.append(device.tensor(4 * MIB))")
+    assert finding.bytes_per_iteration == pytest.approx(4 * MIB)
+    assert finding.limit in (None, "the GPU's memory")
+
+
+def test_views_count_their_base_once_and_host_memory_not_at_all(device):
+    views, on_host = [], []
+
+    def iterate():
+        base = device.tensor()
+        views.append((base[:1], base[1:2].detach()))
+        on_host.append((torch.ones(MIB), block()))
+
+    cause = gpu_cause(iterate, views=views, on_host=on_host)
+    assert (cause.holder, cause.bytes_per_iteration, cause.share) == ("views", MIB, 1)
+    assert cause.description == "a list of 13 tuples, on the GPU"
+
+
+def test_tensors_on_the_device_are_not_host_memory(device):
+    tensors = [device.tensor(64 * MIB) for _ in range(4)]
+    with look.pause():
+        size = look.take(lambda: {"kept": tensors}).table.entries["kept"].size
+    assert size < 4096
+
+
+def test_a_graph_holds_its_saved_tensors(device):
+    weight, losses = torch.empty(1, device="meta", requires_grad=True), []
+    cause = gpu_cause(lambda: losses.append((device.tensor() * weight).sum()), losses=losses)
+    assert cause.holder == "losses"
+    assert cause.bytes_per_iteration == pytest.approx(MIB, rel=0.01)
+    assert ".detach()" in cause.advice
+
+
+def test_a_holder_with_a_ceiling(device):
+    recent = deque(maxlen=100)
+    cause = gpu_cause(lambda: recent.append(device.tensor()), recent=recent)
+    assert (cause.holder, cause.bytes_when_full) == ("recent", 100 * MIB)
+
+
+@pytest.mark.usefixtures("collector_off")
+def test_garbage_that_holds_tensors(device):
+    def iterate():
+        node = SimpleNamespace(tensor=device.tensor())
+        node.itself = node
+
+    assert "reference cycles" in gpu_cause(iterate).description
+
+
+def test_tensors_that_no_object_holds_still_get_a_line(device):
+    def iterate():
+        device.tensor(3 * MIB)
+        device.allocated += MIB
+
+    explanation = explain(iterate, signal="gpu_bytes")
+    (cause,) = explanation.causes
+    assert (cause.kind, cause.holder, explanation.unexplained_share) == ("gpu", None, 1)
+    assert cause.source_text == "device.allocated += MIB"
+
+
+def test_the_cache_is_released_on_a_device_that_has_a_context(device):
+    kept = device.tensor(2 * MIB)
+    assert release_gpu_cache() is None
+    device.tensor(1024 * MIB)
+    fix = release_gpu_cache()
+    assert (fix.name, device.emptied_on, device.reserved) == ("gpu", [1], kept.nbytes)
+    assert fix.action.endswith("from 1,026 MiB reserved to 2 MiB")
+
+
+def test_releasing_does_not_start_cuda():
+    assert release_gpu_cache() is None
+    assert not torch.cuda.is_initialized()
+
+
+def test_tensorflow_is_read_only_once_it_has_set_up_its_devices(monkeypatch):
+    pytest.importorskip("tensorflow")
+    from tensorflow.python.eager import context
+
+    monkeypatch.setattr(gpu, "TENSORFLOW_DEVICE", "CPU")
+    context.ensure_initialized()
+    assert gpu.tensorflow_bytes() >= 0
+    monkeypatch.setattr(context, "_context", context.Context())
+    assert gpu.tensorflow_bytes() is None
+    assert not context.context()._initialized
+
+
+@pytest.mark.parametrize("kind", ["identity", "Variable"])
+def test_tensorflows_tensors_have_a_holder(monkeypatch, kind):
+    tf = pytest.importorskip("tensorflow")
+    kept = []
+    monkeypatch.setattr(gpu, "TENSORFLOW_DEVICE", "CPU")
+    monkeypatch.setattr(gpu, "tensorflow_bytes", lambda: MIB * len(kept))
+    with tf.device("CPU:0"):
+        cause = gpu_cause(lambda: kept.append(getattr(tf, kind)(tf.ones(MIB // 4))), kept=kept)
+    assert (cause.holder, cause.bytes_per_iteration) == ("kept", MIB)
