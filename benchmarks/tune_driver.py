@@ -5,6 +5,7 @@
 
 Each arm runs in a fresh process, and the arms take turns. The plain sweep has 151 metrics,
 3 iterations and a config of 200 keys. `--ppo` runs PPO with WandbLoggerCallback, offline.
+The guard's CPU time is given for the first 100 trials and for the last 100.
 """
 
 import argparse
@@ -21,9 +22,9 @@ from typing import Any
 
 from ray import tune
 
+from benchmarks.tune_rig import TimedGuard
 from leakguard.bridge.embedded import embedded_ray
 from leakguard.probes.process import read_memory
-from leakguard.tune import TuneLeakGuard
 
 ARMS = ("bare", "guarded")
 
@@ -41,9 +42,14 @@ class Meter(tune.Callback):
 
     def __init__(self) -> None:
         self.private: list[int] = []
+        self.peak_rss = 0
 
     def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         self.private.append(read_memory().private_bytes or 0)
+
+    def on_experiment_end(self, trials: Any, **info: Any) -> None:
+        """After Tune's last snapshot, and before it loads every result for the user."""
+        self.peak_rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def slope(values: list[int]) -> float:
@@ -54,7 +60,8 @@ def slope(values: list[int]) -> float:
 
 def run_arm(arm: str, trials: int, ppo: bool) -> dict[str, float]:
     meter = Meter()
-    callbacks = [meter, TuneLeakGuard()] if arm == "guarded" else [meter]
+    guard = TimedGuard()
+    callbacks = [meter, guard] if arm == "guarded" else [meter]
     with embedded_ray(log_to_driver=False), tempfile.TemporaryDirectory() as storage:
         trainable, config = Wide, {f"setting_{i}": i for i in range(200)}
         if ppo:
@@ -76,10 +83,22 @@ def run_arm(arm: str, trials: int, ppo: bool) -> dict[str, float]:
         )
         return {
             "private KiB a trial": slope(meter.private) / 1024,
-            "peak RSS, MiB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+            "peak RSS while trials run, MiB": meter.peak_rss / 1024,
+            "peak RSS with the results loaded, MiB": resource.getrusage(
+                resource.RUSAGE_SELF
+            ).ru_maxrss
+            / 1024,
             "wall time, s": time.monotonic() - started,
             "driver CPU, s": time.process_time() - cpu,
-        }
+        } | (guard_costs(guard) if arm == "guarded" else {})
+
+
+def guard_costs(guard: TimedGuard) -> dict[str, float]:
+    return {
+        f"{name}, {which} 100 trials": value
+        for which, part in (("first", guard.trials[:100]), ("last", guard.trials[-100:]))
+        for name, value in guard.costs(part).items()
+    }
 
 
 def ppo_config(arm: str) -> Any:
@@ -110,11 +129,11 @@ def main() -> None:
             output = subprocess.check_output(command, text=True, env=variables)
             runs[arm].append(json.loads(output.splitlines()[-1]))
     print("| | bare | guarded | ratio |\n| --- | --- | --- | --- |")
-    for name in runs["bare"][0]:
-        values = [[run[name] for run in runs[arm]] for arm in ARMS]
-        cells = (", ".join(f"{value:.0f}" for value in each) for each in values)
-        ratio = statistics.mean(values[1]) / statistics.mean(values[0])
-        print(f"| {name} | {' | '.join(cells)} | {ratio:.3f} |")
+    for name in runs["guarded"][0]:
+        bare, guarded = ([run[name] for run in runs[arm] if name in run] for arm in ARMS)
+        cells = (", ".join(f"{value:.1f}" for value in each) for each in (bare, guarded))
+        ratio = f"{statistics.mean(guarded) / statistics.mean(bare):.3f}" if bare else ""
+        print(f"| {name} | {' | '.join(cells)} | {ratio} |")
 
 
 if __name__ == "__main__":

@@ -1,73 +1,21 @@
-"""Moves a finished trial's metric history and saved state out of the driver's memory.
+"""Stand-ins for a trial's metric history, which read from the shelf the entry that is asked for.
 
-Tune never drops them, and cannot do without them: `get_best_trial` reads the history, and every
-snapshot of the experiment writes each trial's state again. So they move to a temporary file, and
-stand-ins read back the part that is asked for.
+Tune never drops a history, and cannot do without it: `get_best_trial` reads one entry of each.
 """
 
-import os
 import pickle
-import sys
-import tempfile
+import struct
 import weakref
-import zlib
-from array import array
-from collections.abc import Iterator, KeysView, Mapping, MutableMapping
+from collections.abc import Container, ItemsView, Iterator, KeysView, Mapping, MutableMapping
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
+from leakguard.fixes.shelf import Shelf
 
-def with_shared_keys(value: Any) -> Any:
-    """Each result is unpickled with key strings of its own, though all trials have the same."""
-    if type(value) is not dict:
-        return value
-    return {
-        sys.intern(key) if type(key) is str else key: with_shared_keys(item)
-        for key, item in value.items()
-    }
+_BOUNDS = struct.Struct("2Q")
+_BATCH = 64
 
-
-class _Layout(dict[Any, int]):
-    """Each metric's position. The trials of a sweep share one."""
-
-
-class Shelf:
-    """A file with no name, which goes when the last stand-in does, or the process."""
-
-    def __init__(self) -> None:
-        # /tmp is often held in memory, and /var/tmp is not.
-        on_disk = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK)
-        self._descriptor, path = tempfile.mkstemp(dir="/var/tmp" if on_disk else None)
-        os.unlink(path)
-        weakref.finalize(self, os.close, self._descriptor).atexit = False
-        self._end = 0
-        self._layouts: weakref.WeakValueDictionary[tuple[Any, ...], _Layout]
-        self._layouts = weakref.WeakValueDictionary()
-
-    def put_metrics(self, metrics: Mapping[Any, Any]) -> dict[Any, Any]:
-        if not metrics:
-            return {}
-        names = tuple(metrics)
-        layout = self._layouts.get(names)
-        if layout is None:
-            layout = self._layouts[names] = _Layout({name: i for i, name in enumerate(names)})
-        pickles = [pickle.dumps(value, pickle.HIGHEST_PROTOCOL) for value in metrics.values()]
-        offsets = array("I", accumulate(map(len, pickles), initial=0))
-        return ShelvedMetrics(self, layout, self._put(b"".join(pickles)), offsets)
-
-    def put_state(self, texts: tuple[str, ...]) -> tuple[str, ...]:
-        data = zlib.compress(pickle.dumps(texts), 1)
-        return ShelvedState(self, self._put(data), len(data), len(texts))
-
-    def read(self, start: int, size: int) -> bytes:
-        return os.pread(self._descriptor, size, start)
-
-    def _put(self, data: bytes) -> int:
-        start = self._end
-        if os.pwrite(self._descriptor, data, start) < len(data):
-            raise OSError("the disk that holds temporary files is full")
-        self._end += len(data)
-        return start
+_S = TypeVar("_S", bound="StandIn")
 
 
 class _DictMethods(MutableMapping[Any, Any]):
@@ -76,43 +24,16 @@ class _DictMethods(MutableMapping[Any, Any]):
     __slots__ = ()
 
 
-class ShelvedMetrics(_DictMethods, dict[Any, Any]):
-    """Reads, compares, copies and pickles as the dict it replaces, and becomes it if written to.
+class StandIn(_DictMethods, dict[Any, Any]):
+    """Reads, compares, copies and pickles as the dict it replaces.
 
     It is a real dict because json and pandas take no other mapping.
     """
 
-    __slots__ = ("_layout", "_offsets", "_shelf", "_start")
-
-    def __init__(self, shelf: Shelf, layout: _Layout, start: int, offsets: "array[int]") -> None:
-        self._shelf, self._start, self._offsets = shelf, start, offsets
-        self._layout: _Layout | None = layout
-        # json's C encoder asks the real dict whether it is empty.
-        dict.__setitem__(self, next(iter(layout)), None)
-
-    def thaw(self) -> None:
-        """Load everything back, so that changes to the values last."""
-        if self._layout is not None:
-            dict.update(self, list(self.items()))
-            self._layout = None
-
-    def __getitem__(self, name: Any) -> Any:
-        if self._layout is None:
-            return dict.__getitem__(self, name)
-        position = self._layout[name]
-        begin, end = self._offsets[position : position + 2]
-        return pickle.loads(self._shelf.read(self._start + begin, end - begin))
-
-    def __setitem__(self, name: Any, value: Any) -> None:
-        self.thaw()
-        dict.__setitem__(self, name, value)
-
-    def __delitem__(self, name: Any) -> None:
-        self.thaw()
-        dict.__delitem__(self, name)
+    __slots__ = ()
 
     def _names(self) -> KeysView[Any]:
-        return dict.keys(self) if self._layout is None else self._layout.keys()
+        return dict.keys(self)
 
     def __contains__(self, name: object) -> bool:
         return name in self._names()
@@ -129,12 +50,22 @@ class ShelvedMetrics(_DictMethods, dict[Any, Any]):
     def __ne__(self, other: object) -> bool:
         return not self == other
 
-    def __ior__(self, other: Any) -> "ShelvedMetrics":  # type: ignore[misc]
+    def __ior__(self: _S, other: Any) -> _S:  # type: ignore[misc]
         self.update(other)
         return self
 
     def __repr__(self) -> str:
         return repr(self.copy())
+
+    def popitem(self) -> tuple[Any, Any]:
+        """The last one, as a dict gives."""
+        for name in reversed(self):
+            return name, self.pop(name)
+        raise KeyError("popitem(): dictionary is empty")
+
+    def clear(self) -> None:
+        for name in list(self):
+            del self[name]
 
     def copy(self) -> dict[Any, Any]:
         return dict(self.items())
@@ -143,30 +74,141 @@ class ShelvedMetrics(_DictMethods, dict[Any, Any]):
         return dict, (self.copy(),)
 
 
-class ShelvedState(tuple[str, ...]):
-    """A trial's JSON texts. Tune streams them into its snapshot, so one is in memory at a time."""
+class _Layout(dict[Any, int]):
+    """Each metric's position. The trials of a sweep share one."""
 
-    _place: tuple[Shelf, int, int]
-    _length: int
 
-    def __new__(cls, shelf: Shelf, start: int, size: int, length: int) -> "ShelvedState":
-        state = super().__new__(cls)
-        state._place, state._length = (shelf, start, size), length
-        return state
+_layouts: "weakref.WeakValueDictionary[tuple[Any, ...], _Layout]" = weakref.WeakValueDictionary()
 
-    def _load(self) -> tuple[str, ...]:
-        shelf, start, size = self._place
-        texts: tuple[str, ...] = pickle.loads(zlib.decompress(shelf.read(start, size)))
-        return texts
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._load())
+def shelved_metrics(shelf: Shelf, metrics: Mapping[Any, Any]) -> dict[Any, Any]:
+    if not metrics:
+        return {}
+    names = tuple(metrics)
+    if (layout := _layouts.get(names)) is None:
+        layout = _layouts[names] = _Layout({name: i for i, name in enumerate(names)})
+    pickles = [_dumps(value) for value in metrics.values()]
+    count = len(pickles) + 1
+    offsets = struct.pack(f"{count}Q", *accumulate(map(len, pickles), initial=8 * count))
+    start, _ = shelf.put(offsets + b"".join(pickles))
+    return ShelvedMetrics(shelf, layout, start)
 
-    def __getitem__(self, index: Any) -> Any:
-        return self._load()[index]
 
-    def __len__(self) -> int:
-        return self._length
+class ShelvedMetrics(StandIn):
+    """The history of a finished trial. It becomes the dict it replaces if it is written to."""
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return tuple, (self._load(),)
+    __slots__ = ("_layout", "_shelf", "_start")
+
+    def __init__(self, shelf: Shelf, layout: _Layout, start: int) -> None:
+        self._shelf, self._start = shelf, start
+        self._layout: _Layout | None = layout
+        # json's C encoder asks the real dict whether it is empty.
+        dict.__setitem__(self, next(iter(layout)), None)
+
+    def thaw(self) -> None:
+        """Load everything back, so that changes to the values last."""
+        if self._layout is not None:
+            dict.update(self, list(self.items()))
+            self._layout = None
+
+    def _names(self) -> KeysView[Any]:
+        return dict.keys(self) if self._layout is None else self._layout.keys()
+
+    def __getitem__(self, name: Any) -> Any:
+        if self._layout is None:
+            return dict.__getitem__(self, name)
+        bounds = self._shelf.read(self._start + 8 * self._layout[name], _BOUNDS.size)
+        begin, end = _BOUNDS.unpack(bounds)
+        return pickle.loads(self._shelf.read(self._start + begin, end - begin))
+
+    def __setitem__(self, name: Any, value: Any) -> None:
+        self.thaw()
+        dict.__setitem__(self, name, value)
+
+    def __delitem__(self, name: Any) -> None:
+        self.thaw()
+        dict.__delitem__(self, name)
+
+
+class _Batch(NamedTuple):
+    """Where some entries are. They share it, so that each costs only its name."""
+
+    start: int
+    size: int
+
+
+class SplitMetrics(StandIn):
+    """The history of a trial with ever-new keys: those it no longer reports are on the shelf.
+
+    Tune changes entries in place, so asking for one by name brings it back into memory.
+    """
+
+    __slots__ = ("_candidates", "_shelf", "shelved")
+
+    def __init__(self, shelf: Shelf, metrics: Mapping[Any, Any]) -> None:
+        dict.update(self, metrics.items())
+        self._shelf = shelf
+        self._candidates: dict[Any, _Batch | None] = dict.fromkeys(metrics)
+        self.shelved = 0
+
+    @property
+    def candidates(self) -> int:
+        """Entries in memory that a sweep would look at."""
+        return len(self._candidates)
+
+    def sweep(self, live: Container[Any]) -> None:
+        """Shelves the entries whose names are not `live`."""
+        stale = [name for name in self._candidates if name not in live]
+        for begin in range(0, len(stale), _BATCH):
+            self._shelve(stale[begin : begin + _BATCH])
+        self._candidates = dict(self._candidates)
+
+    def _shelve(self, names: list[Any]) -> None:
+        fresh = {name: _dumps(self[name]) for name in names if self._candidates[name] is None}
+        batch = _Batch(*self._shelf.put(_dumps(fresh))) if fresh else None
+        for name in names:
+            old = self._candidates.pop(name)
+            # A key that has come back will come back again, so it stays in memory.
+            if old is None or _dumps(self[name]) == _dumps(self._load(old, name)):
+                dict.__setitem__(self, name, old or batch)
+                self.shelved += 1
+
+    def _load(self, batch: _Batch, name: Any) -> Any:
+        return pickle.loads(pickle.loads(self._shelf.read(*batch))[name])
+
+    def peek(self, name: Any) -> Any:
+        """An entry, or a copy of one that is on the shelf."""
+        value = dict.__getitem__(self, name)
+        return self._load(value, name) if type(value) is _Batch else value
+
+    def items(self) -> Any:
+        return _PeekedItems(self)
+
+    def __getitem__(self, name: Any) -> Any:
+        value = dict.__getitem__(self, name)
+        if type(value) is _Batch:
+            batch, value = value, self._load(value, name)
+            dict.__setitem__(self, name, value)
+            self._candidates[name] = batch
+            self.shelved -= 1
+        return value
+
+    def __setitem__(self, name: Any, value: Any) -> None:
+        self.shelved -= type(dict.get(self, name)) is _Batch
+        dict.__setitem__(self, name, value)
+        self._candidates[name] = None
+
+    def __delitem__(self, name: Any) -> None:
+        self.shelved -= type(dict.pop(self, name)) is _Batch
+        self._candidates.pop(name, None)
+
+
+class _PeekedItems(ItemsView[Any, Any]):
+    _mapping: SplitMetrics
+
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        return ((name, self._mapping.peek(name)) for name in self._mapping)
+
+
+def _dumps(value: object) -> bytes:
+    return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)

@@ -18,6 +18,8 @@ MAX_DEPTH = 24
 _ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None)})
 _SEQUENCES = (list, tuple, set, frozenset, deque)
 _SMALL_ATOM = 256
+_EMPTY_TEXT = sys.getsizeof("")
+_FLOAT = sys.getsizeof(0.0)
 
 Path = tuple[str, ...]
 
@@ -59,13 +61,15 @@ class _Walk:
         values = list(islice(mapping.values(), len(keys)))
         if not keys:
             return sys.getsizeof(mapping), len(mapping)
-        size, count = self._items(keys, depth), len(keys)
+        size, count = self._keys(keys, depth), len(keys)
         largest, largest_key = 0, None
+        # This loop is most of the guard's cost for a result. For an atom, __sizeof__ gives what
+        # getsizeof does in a third of the time.
         for key, value in zip(keys, values, strict=False):
             kind = type(value)
             if kind is float and largest:
-                size += 24
-            elif kind in _ATOMS and (atom := sys.getsizeof(value)) < _SMALL_ATOM:
+                size += _FLOAT
+            elif kind in _ATOMS and (atom := value.__sizeof__()) < _SMALL_ATOM:
                 size += atom
                 if atom > largest:
                     largest, largest_key = atom, key
@@ -108,6 +112,14 @@ class _Walk:
     def _all(self, items: Collection[Any], depth: int) -> int:
         some = self._some(items, depth)
         return self._items(some, depth) * len(items) // len(some) if some else 0
+
+    def _keys(self, keys: list[Any], depth: int) -> int:
+        try:
+            text = "".join(keys)
+        except TypeError:
+            return self._items(keys, depth)
+        # Joining visits each key far faster than any call can.
+        return len(text) + _EMPTY_TEXT * len(keys) if text.isascii() else self._items(keys, depth)
 
     def _items(self, items: list[Any], depth: int) -> int:
         kinds = set(map(type, items))

@@ -9,6 +9,9 @@ from leakguard.guard.outlook import Claim
 from leakguard.records.finding import Finding, Fix
 from leakguard.records.sample import ResultSample, Sample
 
+TRIAL_HISTORY = "trial_history"
+"""The name of the fix that trims finished trials."""
+
 _SIGNAL = "driver_bytes"
 _FEW_TRIALS = 20
 _WARM_UP_TRIALS = 3
@@ -16,9 +19,11 @@ _SETTLED_RESULTS = 12
 _SLOW_BYTES_PER_SECOND = (1 << 30) / 86400
 # Tune also keeps each trial's saved state and last result, which come to less than its history.
 _MOST_PER_HISTORY_BYTE = 2.5
-# Of a trimmed trial it keeps the last result, and a few copies of the config in it.
+# It keeps the last result, and a few copies of the config in it.
 _MOST_PER_RESULT_BYTE = 3
 _BASE_BYTES = 48 << 10
+# A trimmed trial leaves about 10 KiB, and its last result if that is held or read all the time.
+_TRIMMED_BYTES = 24 << 10
 # Its loggers keep files, a thread and buffers for each trial that has started and not finished.
 _MOST_HANDLES_PER_LIVE_TRIAL = 8
 _LIVE_BYTES = 256 << 10
@@ -67,7 +72,14 @@ class TrialCost:
                 self._first = self._last
 
     def fixes(self) -> tuple[Fix, ...]:
-        return self._done()
+        """That for finished trials has the growth measured for each, once there are enough."""
+        if self._finished < _FEW_TRIALS or not self._first[1]:
+            return self._done()
+        each = (self._last[1] - self._first[1]) / (self._finished - _WARM_UP_TRIALS)
+        return tuple(
+            replace(fix, bytes_per_iteration_after=each) if fix.name == TRIAL_HISTORY else fix
+            for fix in self._done()
+        )
 
     def explains(self, growth: Growth, sample: Sample) -> bool:
         """Whether the trials can account for this growth, so that it needs no look."""
@@ -80,7 +92,8 @@ class TrialCost:
         if growth.signal != MEMORY:
             return rise <= self._most_live * _MOST_HANDLES_PER_LIVE_TRIAL
         rise -= self._most_live * (_LIVE_BYTES + kept + _MOST_PER_HISTORY_BYTE * history)
-        finished = self._finished * kept + _MOST_PER_HISTORY_BYTE * self._history_bytes
+        each = _TRIMMED_BYTES + result if self.trimming else kept
+        finished = self._finished * each + _MOST_PER_HISTORY_BYTE * self._history_bytes
         return rise <= finished * (1 - growth.since_iteration / results)
 
     def revise(self, claims: list[Claim]) -> list[Claim]:
@@ -112,12 +125,14 @@ class TrialCost:
             "driver",
             "leak",
             "tune-driver",
-            "report fewer metrics, and keep large objects out of the config and the results"
+            "keep objects of your own classes out of the config and the results, and have "
+            "callbacks copy the values they need from a trial"
             if self.trimming
             else 'let leakguard trim the history of finished trials, with mode="fix"',
             holder="trial.last_result" if self.trimming else "trial.metric_analysis",
             description="with the rest of what Tune keeps of every finished trial",
             owner="ray",
+            fixes=self.fixes(),
         )
         claim = claim_of(finding, growth, part)
         if not self.trimming or self._total is None:

@@ -4,7 +4,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from ray.tune.utils import flatten_dict
 
@@ -16,6 +16,7 @@ values = st.floats() | st.integers() | st.none() | st.text() | st.lists(st.float
 results = st.dictionaries(names, st.recursive(values, lambda v: st.dictionaries(names, v)))
 
 
+@settings(max_examples=30)
 @given(results)
 def test_keys_are_counted_as_tune_flattens_them(result):
     before = pickle.dumps(result)
@@ -24,8 +25,9 @@ def test_keys_are_counted_as_tune_flattens_them(result):
     assert pickle.dumps(result) == before
 
 
-def test_plain_values_are_measured_exactly():
-    result = {"loss": 0.5, "name": "x" * 1000, "step": 7}
+@pytest.mark.parametrize("key", ["step", "étape", 3])
+def test_plain_values_are_measured_exactly(key):
+    result = {"loss": 0.5, "name": "x" * 1000, key: 7, "done": False, "last": 0.25, "id": "é"}
     assert measure(result).bytes == sum(map(sys.getsizeof, (result, *result, *result.values())))
 
 

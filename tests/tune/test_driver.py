@@ -1,8 +1,11 @@
 import pytest
 
 from leakguard import Finding
+from leakguard.detect import Growth
 from leakguard.guard.outlook import Claim
-from leakguard.tune.driver import TrialCost
+from leakguard.records.finding import Fix
+from leakguard.records.sample import ResultSample, Sample
+from leakguard.tune.driver import TRIAL_HISTORY, TrialCost
 from tests.support import KIB, MIB
 
 
@@ -28,3 +31,20 @@ def test_what_trimmed_trials_leave_is_bounded_by_their_number(trimming, verdict)
     assert (found.finding.kind, found.finding.verdict) == ("tune-driver", verdict)
     assert found.finding.bytes_per_iteration == pytest.approx(MIB)
     assert found.bytes_to_go == (900 * MIB if trimming else None)
+
+
+@pytest.mark.parametrize(
+    ("trimming", "each", "explained"),
+    [(True, 15 * KIB, True), (True, 80 * KIB, False), (False, 80 * KIB, True)],
+)
+def test_a_trimmed_trial_accounts_for_less_of_the_drivers_growth(trimming, each, explained):
+    cost = TrialCost(None, lambda: (Fix(TRIAL_HISTORY, "trimmed"),))
+    cost.trimming = trimming
+    cost.note_sample(Sample("driver", 1, 0, 0.0, private_bytes=0))
+    cost.note_result(ResultSample("trial:a", 1, 20 * KIB, 150, None, (), False))
+    for trial in range(1, 1001):
+        cost.add(str(trial), trial, trial * each, 0)
+    growth = Growth("private_bytes", each, (each, each), each, (each, each), 0)
+    sample = Sample("driver", 1, 1000, 1000.0, private_bytes=1000 * each)
+    assert cost.explains(growth, sample) == explained
+    assert [fix.bytes_per_iteration_after for fix in cost.fixes()] == [each]

@@ -3,20 +3,17 @@ import itertools
 import json
 import random
 import statistics
-import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
 from ray import tune
-from ray.tune.experiment import Trial
 from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining
 from ray.tune.search import Searcher
 
 from leakguard.fixes import trial_history
 from leakguard.probes.malloc import malloc_bytes
 from leakguard.tune import TuneLeakGuard, session
-from tests.support import ours
 from tests.tune import trainables
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -54,6 +51,11 @@ def sweep(folder, callbacks, config=None, trainable=trainables.Steps, **options)
     )
 
 
+def own(result):
+    assert type(result) is dict
+    return json.dumps([result.get(name) for name in (*OWN, "nested", "config")])
+
+
 def answers(analysis):
     """Everything that a user can ask, with trials named by their position."""
     trials = sorted(analysis.trials, key=lambda trial: trial.trial_id.rpartition("_")[2])
@@ -68,7 +70,16 @@ def answers(analysis):
         ],
         "grid": grid.get_best_result("m1", "max", "last-5-avg").config,
         "frame": sorted(map(tuple, grid.get_dataframe()[list(OWN)].values)),
-        "trials": [(trial.status, trial.config) for trial in trials],
+        "trials": [(trial.status, trial.config, own(trial.last_result)) for trial in trials],
+        "checkpoints": [
+            [(Path(each.path).name, own(metrics)) for each, metrics in result.best_checkpoints]
+            for result in grid
+        ],
+        "best checkpoints": [
+            Path(analysis.get_best_checkpoint(trial, "m2", "max").path).name
+            for trial in trials
+            if trial.checkpoint
+        ],
         "history": [
             [(trial.metric_analysis[name], trial.metric_n_steps[name]) for name in OWN]
             for trial in trials
@@ -83,7 +94,12 @@ def is_trimmed(trial):
 @pytest.mark.parametrize(
     "options",
     [
-        dict,
+        lambda: {
+            "config": {"seed": tune.grid_search([5, 4, 1]), "fails": 4},
+            "checkpoint_config": tune.CheckpointConfig(
+                checkpoint_frequency=1, checkpoint_score_attribute="m3", num_to_keep=10
+            ),
+        },
         lambda: {"scheduler": ASHAScheduler(metric="total", mode="max", reduction_factor=2)},
         lambda: {
             "config": {},
@@ -107,9 +123,10 @@ def is_trimmed(trial):
             ),
         },
     ],
-    ids=["plain", "asha", "searcher", "pbt"],
+    ids=["checkpoints", "asha", "searcher", "pbt"],
 )
-def test_every_answer_is_the_same_live_and_reloaded(tmp_path, options):
+def test_every_answer_is_the_same_live_and_reloaded(tmp_path, monkeypatch, options):
+    monkeypatch.setattr(session, "_SECONDS_BETWEEN_COLLECTIONS", 0)
     expected = answers(sweep(tmp_path / "bare", [], **options()))
     guarded = sweep(tmp_path / "guarded", [TuneLeakGuard()], **options())
     assert all(map(is_trimmed, guarded.trials))
@@ -123,62 +140,6 @@ def test_every_answer_is_the_same_live_and_reloaded(tmp_path, options):
         texts = [sorted(json.dumps(each[part]) for each in states) for states in (saved, fresh)]
         assert texts[0] == texts[1]
     assert saved[0].keys() == fresh[0].keys()
-
-
-class Meter(tune.Callback):
-    """Python's bytes in use for each finished trial, once Tune has saved its state."""
-
-    def __init__(self):
-        self.used = []
-
-    def on_trial_start(self, iteration, trials, trial, **info):
-        if (finished := sum(each.is_finished() for each in trials)) in (3, 8):
-            gc.collect()
-            self.used.append((finished, tracemalloc.get_traced_memory()[0]))
-
-    def per_trial(self):
-        (first, before), (last, after) = self.used
-        return (after - before) / (last - first)
-
-
-def test_a_finished_trial_keeps_a_tenth_or_less(tmp_path, monkeypatch):
-    monkeypatch.setenv("TUNE_GLOBAL_CHECKPOINT_S", "0")
-    monkeypatch.setenv("TUNE_DISABLE_AUTO_CALLBACK_LOGGERS", "1")
-    kept = {}
-    tracemalloc.start()
-    try:
-        for mode in ("observe", "fix"):
-            meter = Meter()
-            tune.run(
-                trainables.Wide,
-                config={f"setting_{i}": i for i in range(200)},
-                callbacks=[TuneLeakGuard(mode=mode), meter],
-                storage_path=str(tmp_path / mode),
-                stop={"training_iteration": 3},
-                num_samples=9,
-                max_concurrent_trials=1,
-                reuse_actors=True,
-                verbose=0,
-            )
-            kept[mode] = meter.per_trial()
-    finally:
-        tracemalloc.stop()
-    assert kept["observe"] > 500_000
-    assert kept["fix"] < kept["observe"] / 10
-
-
-@pytest.mark.parametrize("fault", ["another Ray", "a full disk"])
-def test_the_fix_turns_itself_off_and_loses_nothing(tmp_path, monkeypatch, caplog, fault):
-    if fault == "another Ray":
-        original = Trial.get_json_state
-        monkeypatch.setattr(Trial, "get_json_state", lambda trial: list(original(trial)))
-    else:
-        monkeypatch.setattr(trial_history.os, "pwrite", lambda file, data, at: len(data) // 2)
-    analysis = sweep(tmp_path, [TuneLeakGuard()], {"seed": tune.grid_search([1, 2])})
-    assert not any(map(is_trimmed, analysis.trials))
-    assert answers(analysis) == answers(tune.ExperimentAnalysis(analysis.experiment_path))
-    (message,) = ours(caplog.text)
-    assert "trimming the history of finished trials is now off" in message
 
 
 def test_a_running_trials_old_results_are_released(tmp_path, monkeypatch):

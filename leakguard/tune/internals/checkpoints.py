@@ -1,0 +1,115 @@
+"""A trial's checkpoint manager, which holds the whole result of every checkpoint that it keeps."""
+
+import io
+import operator
+import os
+import pickle
+import re
+import struct
+from collections.abc import Callable, Iterator
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+from leakguard.fixes.ghosts import Away, Ghosts, away_of, present_state
+
+FEW = 8
+"""A running trial with no more checkpoints than this keeps their results in memory."""
+
+_METRICS = ("metrics",)
+# The last protocol without frames, whose lengths would have to change with what is put in them.
+_UNFRAMED = 3
+
+
+def manager_of(metadata: Any) -> Any:
+    return metadata.checkpoint_manager
+
+
+def has_many_checkpoints(trial: Any) -> bool:
+    return len(_entries(manager_of(trial.run_metadata))) > FEW
+
+
+def shelve_checkpoint_results(trial: Any, ghosts: Ghosts) -> None:
+    manager = manager_of(trial.run_metadata)
+    # A running trial is restored from its latest checkpoint, and PBT hands that one around.
+    latest = None if trial.is_finished() else manager.latest_checkpoint_result
+    if latest and manager.checkpoint_config.checkpoint_score_attribute:
+        manager.__class__ = _remembering_scores(manager.__class__)
+    for entry in _entries(manager):
+        if entry is not latest and not away_of(entry):
+            ghosts.shelve(entry, _METRICS)
+
+
+def _entries(manager: Any) -> list[Any]:
+    entries: list[Any] = manager._checkpoint_results
+    return entries
+
+
+@cache
+def _remembering_scores(base: Any) -> type:
+    """To place a new checkpoint, Tune works out the score of every other from its result."""
+    if getattr(base, "remembers_scores", False):
+        return base  # type: ignore[no-any-return]
+    score = base._get_checkpoint_score
+
+    def remembered_score(manager: Any, entry: Any) -> Any:
+        if (away := away_of(entry)) is None:
+            return score(manager, entry)
+        if away.note is None:
+            away.note = score(manager, SimpleNamespace(**present_state(entry), **away.copy()))
+        return away.note
+
+    members = {
+        "__slots__": (),
+        "remembers_scores": True,
+        "_get_checkpoint_score": remembered_score,
+        "__reduce_ex__": lambda manager, protocol: (object.__new__, (base,), vars(manager)),
+    }
+    return type(base.__name__, (base,), members)
+
+
+class _Call:
+    """Is unpickled as the value of the call."""
+
+    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
+        self._reduced = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
+def pickled_in_pieces(manager: Any) -> Iterator[bytes]:
+    """A pickle that needs only Ray to load, made with one shelved result in memory at a time.
+
+    A pickler holds on to all it has written. So it is given a mark for each result, and the marks
+    are replaced afterwards.
+    """
+    from ray import cloudpickle
+
+    mark = os.urandom(16)
+    shelved: list[Away] = []
+
+    class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+        def reducer_override(self, value: Any) -> Any:
+            if id(value) not in entries or (away := away_of(value)) is None:
+                return super().reducer_override(value)
+            result = _Call(pickle.loads, mark + struct.pack("I", len(shelved)))
+            shelved.append(away)
+            state = _Call(operator.or_, present_state(value), result)
+            return object.__new__, (type(value).__base__,), state
+
+    entries = set(map(id, _entries(manager)))
+    if not any(map(away_of, _entries(manager))):
+        yield cloudpickle.dumps(manager)
+        return
+    file = io.BytesIO()
+    Pickler(file, _UNFRAMED).dump(manager)
+    marked = re.escape(pickle.SHORT_BINBYTES + bytes([len(mark) + 4]) + mark) + b"(....)"
+    first, *rest = re.split(marked, file.getvalue(), flags=re.DOTALL)
+    if len(rest) != 2 * len(shelved):
+        raise pickle.PicklingError("the marks in a pickle of checkpoints are not as written")
+    yield first
+    for position, after in zip(rest[::2], rest[1::2], strict=True):
+        away = shelved[struct.unpack("I", position)[0]]
+        data = cloudpickle.dumps(away.copy()) if away.kept else away.pickled()
+        yield pickle.BINBYTES + struct.pack("<I", len(data)) + data + after
