@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import fsspec
 import pytest
 
 from leakguard import Finding
@@ -9,6 +10,7 @@ from leakguard.records import format
 from leakguard.records.folder import LocalFolder
 from leakguard.records.sample import Sample
 from leakguard.records.writer import Writer
+from tests.report.runs import everything, readings, write
 from tests.support import ROOT
 
 
@@ -53,10 +55,42 @@ def test_json_has_one_finding_for_each_cause_worst_first(tmp_path, capsys):
     ("location", "message"),
     [("missing", "is not a folder"), (".", "no readable records"), ("nope://a", "cannot read")],
 )
-def test_bad_input(tmp_path, monkeypatch, capsys, location, message):
+@pytest.mark.parametrize("command", ["check", "report"])
+def test_bad_input(tmp_path, monkeypatch, capsys, command, location, message):
     monkeypatch.chdir(tmp_path)
-    assert main(["check", location]) == 2
+    assert main([command, location]) == 2
     assert message in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("iterations", "last_tick", "status"), [(0, 63, 3), (0, 64, 0), (10, 200, 3), (30, 8, 0)]
+)
+def test_a_timer_counts_only_in_a_run_without_iterations(tmp_path, iterations, last_tick, status):
+    count = 40 if last_tick > 100 else 8
+    timed = readings("driver", count, first=last_tick - count + 1, timed=True)
+    write(tmp_path, "driver", *readings("driver", iterations), *timed)
+    assert main(["check", str(tmp_path)]) == status
+
+
+def test_a_trial_that_only_a_timer_watched_leaves_the_count_to_the_driver(tmp_path):
+    write(tmp_path, "driver", *readings("driver", 40))
+    write(tmp_path, "timer", *readings("trial:a", 3, timed=True), trial="a")
+    assert main(["check", str(tmp_path)]) == 0
+
+
+def test_check_and_report_read_a_storage_uri(tmp_path, capsys):
+    everything(tmp_path)
+    store, uri = fsspec.filesystem("memory"), f"fsspec+memory://bucket/{tmp_path.name}"
+    store.put(str(tmp_path), f"bucket/{tmp_path.name}", recursive=True)
+    assert main(["check", uri]) == 1
+    assert "env.unwrapped.history" in capsys.readouterr().out
+    assert main(["report", uri]) == 0
+    assert capsys.readouterr().out == f"{uri}/leakguard-report.html\n"
+    assert b"<svg" in store.cat(f"bucket/{tmp_path.name}/leakguard-report.html")
+    write(tmp_path / "small", "a")
+    assert main(["report", str(tmp_path / "small"), "-o", f"{uri}/new/page.html"]) == 0
+    assert b"Too short" in store.cat(f"bucket/{tmp_path.name}/new/page.html")
 
 
 def test_a_cut_off_record_is_named_and_the_rest_is_shown(tmp_path, capsys):
@@ -87,11 +121,19 @@ def test_names_cannot_steer_the_terminal(tmp_path, capsys):
     assert r"é.py:1   \x07" in out
 
 
+def without_later_fields(found, expected):
+    if isinstance(expected, dict):
+        return {key: without_later_fields(found[key], expected[key]) for key in expected}
+    if isinstance(expected, list):
+        return [without_later_fields(*pair) for pair in zip(found, expected, strict=True)]
+    return found
+
+
 def test_records_of_format_1_open_whole(tmp_path, capsys):
     shutil.copytree(ROOT / "tests" / "data" / "format-1", tmp_path / "run")
     assert main(["check", str(tmp_path), "--json"]) == 1
     out, err = capsys.readouterr()
     expected = json.loads((tmp_path / "run" / "findings.json").read_text())["findings"]
     found = json.loads(out)["findings"]
-    assert [{key: f[key] for key in e} for f, e in zip(found, expected, strict=True)] == expected
+    assert without_later_fields(found, expected) == expected
     assert err == ""

@@ -1,6 +1,7 @@
 """Where records live: a local folder, or one on any filesystem that pyarrow reaches."""
 
 import os
+import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -20,6 +21,17 @@ class LocalFolder:
         os.makedirs(self.path, exist_ok=True)
         with open(os.path.join(self.path, name), "ab") as file:
             file.write(data)
+
+    def put(self, name: str, data: bytes) -> str:
+        """Replaces a whole file, so that a kill leaves the old one or the new. Returns its path."""
+        os.makedirs(self.path, exist_ok=True)
+        draft, final = Path(self.path, f".{name}.{uuid.uuid4().hex[:8]}"), Path(self.path, name)
+        try:
+            draft.write_bytes(data)
+            draft.replace(final)
+        finally:
+            draft.unlink(missing_ok=True)
+        return str(final)
 
     def exists(self) -> bool:
         return os.path.isdir(self.path)
@@ -61,6 +73,14 @@ class RemoteFolder:
         with filesystem.open_output_stream(f"{root}/{name}") as file:
             file.write(data)
         self._current = (name, data)
+
+    def put(self, name: str, data: bytes) -> str:
+        """Replaces a whole file. Returns its location, less a URI's query, which may hold keys."""
+        filesystem, root = self._locate()
+        filesystem.create_dir(root)
+        with filesystem.open_output_stream(f"{root}/{name}") as file:
+            file.write(data)
+        return f"{self.path.partition('?')[0].rstrip('/')}/{name}"
 
     def exists(self) -> bool:
         filesystem, root = self._locate()

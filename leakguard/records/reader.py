@@ -1,7 +1,7 @@
 """Reads the records under a folder, including those of running and killed runs."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,8 +11,11 @@ from leakguard.records import format
 from leakguard.records.finding import Finding
 from leakguard.records.folder import Folder
 from leakguard.records.ledger import merge
+from leakguard.records.sample import READINGS_TO_TELL
 
 MAX_LINE_BYTES = 1 << 20
+TICKS_TO_TELL = 64
+"""Of a timer. Timed samples are recorded sparsely, so their number says little."""
 
 
 @dataclass(frozen=True)
@@ -31,9 +34,24 @@ class Run:
     processes: int
     longest_watch: int
     """The most readings of any one process; of a trial's, if any trial has a guard inside."""
+    ticks: int | None
+    """For a run with only timed samples, the last tick of the process watched longest."""
     started: tuple[float, float]
     """When the first and the last stream began."""
     problems: tuple[Problem, ...]
+    files: dict[str, list[str]]
+    """Of each stream, in the order written."""
+
+    @property
+    def long_enough(self) -> bool:
+        """Whether a leak would have been reported by now."""
+        if self.ticks is not None:
+            return self.ticks >= TICKS_TO_TELL
+        return self.longest_watch >= READINGS_TO_TELL
+
+    @property
+    def has_newer_format(self) -> bool:
+        return any(problem.newer_format for problem in self.problems)
 
 
 class _Version(msgspec.Struct):
@@ -42,14 +60,20 @@ class _Version(msgspec.Struct):
     format: int
 
 
-def read_lines(folder: Folder) -> Iterator[tuple[format.Header, format.Line] | Problem]:
+def read_lines(
+    folder: Folder, files: Iterable[str] | None = None
+) -> Iterator[tuple[format.Header, format.Line] | Problem]:
     """Every readable line, with its file's header. Each stream comes in the order written."""
-    for path in sorted(filter(_is_record, folder.files())):
+    for path in _record_files(folder) if files is None else files:
         try:
             with folder.open(path) as file:
                 yield from _read_file(path, iter(partial(file.readline, MAX_LINE_BYTES), b""))
         except OSError as error:
             yield Problem(f"{path} cannot be read: {error}")
+
+
+def _record_files(folder: Folder) -> list[str]:
+    return sorted(filter(_is_record, folder.files()))
 
 
 def _is_record(path: str) -> bool:
@@ -84,36 +108,54 @@ def _read_file(
         yield Problem(f"{path} has {damaged} cut-off or damaged line(s); the rest was read.")
 
 
-def read_run(folder: Folder) -> Run:
-    latest: dict[tuple[str, str, int], tuple[Finding, ...]] = {}
+def read_run(
+    folder: Folder, visit: Callable[[format.Header, format.Line], object] | None = None
+) -> Run:
+    """`visit` is shown every line on the way, which spares a second reading."""
+    latest: dict[tuple[str, str, int, bool], tuple[Finding, ...]] = {}
     readings: dict[tuple[str, str, int], int] = {}
-    finished: dict[str, bool] = {}
+    timed: dict[tuple[str, str, int], int] = {}
+    ticks = 0
+    files: dict[str, list[str]] = {}
+    finished: set[str] = set()
     in_trials: set[str] = set()
     starts: set[float] = set()
     problems = []
-    for item in read_lines(folder):
-        match item:
-            case Problem():
+    for path in _record_files(folder):
+        for item in read_lines(folder, (path,)):
+            if isinstance(item, Problem):
                 problems.append(item)
-            case header, format.Header():
-                finished.setdefault(header.stream, False)
+                continue
+            header, line = item
+            if isinstance(line, format.SampleLine):
+                sample = line.sample
+                counts = timed if sample.timed else readings
+                key = header.stream, sample.process, sample.pid
+                counts[key] = counts.get(key, 0) + 1
+                if sample.timed:
+                    ticks = max(ticks, sample.iteration)
+            elif isinstance(line, format.FindingsLine):
+                latest[header.stream, line.process, line.pid, line.timed] = line.findings
+            elif isinstance(line, format.Header):
+                files.setdefault(header.stream, []).append(path)
                 starts.add(header.started)
                 if header.trial:
                     in_trials.add(header.stream)
-            case header, format.EndLine():
-                finished[header.stream] = True
-            case header, format.FindingsLine(process, pid, findings):
-                latest[header.stream, process, pid] = findings
-            case header, format.SampleLine(sample):
-                key = header.stream, sample.process, sample.pid
-                readings[key] = readings.get(key, 0) + 1
-    watched = in_trials or finished
+            elif isinstance(line, format.EndLine):
+                finished.add(header.stream)
+            if visit:
+                visit(header, line)
+    # A trial that only a timer watched has no say in how many iterations the run had.
+    in_trials -= {key[0] for key in timed} - {key[0] for key in readings}
+    lengths = [n for key, n in readings.items() if not in_trials or key[0] in in_trials]
     return Run(
         findings=merge(finding for findings in latest.values() for finding in findings),
-        streams=len(finished),
-        unfinished_streams=list(finished.values()).count(False),
-        processes=len(readings),
-        longest_watch=max((n for key, n in readings.items() if key[0] in watched), default=0),
+        streams=len(files),
+        unfinished_streams=len(files) - len(finished),
+        processes=len(readings) + sum(key not in readings for key in timed),
+        longest_watch=max(lengths if readings else timed.values(), default=0),
+        ticks=ticks if timed and not readings else None,
         started=(min(starts, default=0.0), max(starts, default=0.0)),
         problems=tuple(problems),
+        files=files,
     )
