@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from leakguard.failsafe import Fuse
 from leakguard.records.finding import Finding
+from leakguard.report.loggers import live_wandb_run, tell_wandb
 from leakguard.report.text import describe, describe_withdrawal, say
 
 _MAX_CAUSES = 1024
@@ -23,6 +24,8 @@ class Announcer:
         self._on_finding = on_finding
         self._may_print = may_print
         self._fuse = Fuse("your on_finding function")
+        self._wandb_fuse = Fuse("sending findings to wandb")
+        self._has_told = False
         self._open: dict[str, Finding] = {}
         self._told: dict[str, set[str]] = {}
         self._withdrawals: Counter[str] = Counter()
@@ -42,6 +45,9 @@ class Announcer:
         for cause, finding in before.items():
             if cause not in self._open and finding.alarming and cause in self._told:
                 self._withdraw(cause, finding, findings)
+        if self._has_told:
+            self._has_told = False
+            self._wandb_fuse(_tell_own_wandb_run, findings)
 
     def _withdraw(self, cause: str, finding: Finding, findings: tuple[Finding, ...]) -> None:
         place = finding.process, finding.trial, finding.signal
@@ -57,10 +63,16 @@ class Announcer:
             self._tell(_levelled(finding), "withdrawn", describe_withdrawal(finding))
 
     def _tell(self, finding: Finding, state: str, text: str | None) -> None:
+        self._has_told = True
         if text and self._may_print(f"{finding.cause} {state}"):
             say(text)
         if self._on_finding is not None:
             self._fuse(self._on_finding, finding)
+
+
+def _tell_own_wandb_run(findings: tuple[Finding, ...]) -> None:
+    if (run := live_wandb_run()) is not None:
+        tell_wandb(run, findings)
 
 
 def _levelled(finding: Finding) -> Finding:

@@ -1,0 +1,156 @@
+"""Findings as TensorBoard text, and as a wandb table and alerts."""
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from types import ModuleType
+from typing import Any
+
+from leakguard.failsafe import Fuse
+from leakguard.records.finding import Finding, severity, states
+from leakguard.report.metrics import KEY
+from leakguard.report.text import describe, details, headline, printable
+
+TAG = f"{KEY}/findings"
+SECONDS_TO_WAIT = 5.0
+
+_MOST_FINDINGS = 100
+_MOST_ALERTS = 32
+_MOST_TITLE, _MOST_TEXT = 63, 4000
+_FIELDS = (
+    *("verdict", "kind", "process", "trial", "count", "holder", "source", "source_text", "advice"),
+    *("bytes_per_iteration", "bytes_per_second", "bytes_held", "seconds_to_limit", "limit"),
+)
+
+States = set[tuple[str, str, bool]]
+
+
+def markdown(findings: Iterable[Finding]) -> str:
+    """An indented code block, which no line of the user's can close or turn into markup."""
+    text = "\n\n".join(map(describe, _worst(findings))) or "leakguard: no findings."
+    return "\n".join(f"    {line}" for line in text.split("\n"))
+
+
+def live_wandb_run() -> Any:
+    """This process's current run, or None. It never imports wandb."""
+    return getattr(sys.modules.get("wandb"), "run", None)
+
+
+class Alerts:
+    """An alert is an e-mail or a Slack message, so each cause gets one, and few in all."""
+
+    def __init__(self) -> None:
+        self._sent: set[str] = set()
+
+    def take(self, findings: Iterable[Finding]) -> list[Finding]:
+        due = []
+        for finding in _worst(findings):
+            new = finding.alarming and finding.cause not in self._sent
+            if new and len(self._sent) < _MOST_ALERTS:
+                self._sent.add(finding.cause)
+                due.append(finding)
+        return due
+
+
+class Errand:
+    """Calls that may wait on a network, made one at a time and waited for only briefly."""
+
+    def __init__(self, part: str) -> None:
+        self._fuse = Fuse(part)
+        self._thread: threading.Thread | None = None
+
+    @property
+    def ready(self) -> bool:
+        return not self._fuse.blown and not (self._thread and self._thread.is_alive())
+
+    def run(
+        self, function: Callable[..., object], *args: object, wait: float | None = None
+    ) -> None:
+        self._fuse(self._start, (function, *args), wait or SECONDS_TO_WAIT)
+
+    def _start(self, call: tuple[object, ...], seconds: float) -> None:
+        self._thread = threading.Thread(
+            target=self._fuse, args=call, name="leakguard-errand", daemon=True
+        )
+        self._thread.start()
+        self._thread.join(seconds)
+
+
+class _Told:
+    """What one writer or run has heard."""
+
+    def __init__(self, name: str) -> None:
+        self.states: States = set()
+        self.alerts = Alerts()
+        self.errand = Errand(f"sending findings to {name}")
+
+
+_told: "weakref.WeakKeyDictionary[Any, _Told]" = weakref.WeakKeyDictionary()
+
+
+def log_findings(
+    findings: Iterable[Finding], step: int, *, tensorboard: Any = None, wandb: Any = None
+) -> None:
+    """Log `guard.findings` in a run without Tune. Call it at every step: it writes only news.
+
+    `tensorboard` is a `SummaryWriter`, and `wandb` is a run. The wandb step stays open, so
+    your own `log(..., step=step)` can come before or after.
+    """
+    found = tuple(findings)
+    if tensorboard is not None and (told := _news_for(tensorboard, "TensorBoard", found)):
+        told.errand.run(tensorboard.add_text, TAG, markdown(found), step)
+    if (run := wandb.run if isinstance(wandb, ModuleType) else wandb) is not None:
+        tell_wandb(run, found, step)
+
+
+def tell_wandb(
+    run: Any,
+    findings: Sequence[Finding],
+    step: int | None = None,
+    alerts: Sequence[Finding] | None = None,
+    wait: float | None = None,
+) -> None:
+    """The table, if it is news to this run, and `alerts`: by default, those new to this run.
+
+    Without a step, the table joins the row that the run has open.
+    """
+    if told := _news_for(run, "wandb", findings):
+        due = told.alerts.take(findings) if alerts is None else alerts
+        told.errand.run(_send, run, findings, step, due, wait=wait)
+
+
+def _news_for(sink: Any, name: str, findings: Sequence[Finding]) -> _Told | None:
+    if (told := _told.get(sink)) is None:
+        told = _told[sink] = _Told(name)
+    if (now := states(findings)) == told.states or not told.errand.ready:
+        return None
+    told.states = now
+    return told
+
+
+def _send(
+    run: Any, findings: Sequence[Finding], step: int | None, alerts: Sequence[Finding]
+) -> None:
+    # First, since a table is also an artifact, which needs a writable cache and may fail alone.
+    for finding in alerts:
+        # wandb drops an alert that has the title of a recent one.
+        name = finding.holder or finding.hook or finding.source or finding.process
+        title = printable(f"leakguard: {name}")[:_MOST_TITLE]
+        run.alert(title, describe(finding)[:_MOST_TEXT], level="WARN")
+    rows = [_row(finding) for finding in _worst(findings)]
+    table = sys.modules["wandb"].Table(columns=["finding", *_FIELDS, "details"], data=rows)
+    run.log({TAG: table}, step=step, commit=False)
+
+
+def _row(finding: Finding) -> list[object]:
+    values = (getattr(finding, field) for field in _FIELDS)
+    return [
+        headline(finding),
+        *(printable(value) if isinstance(value, str) else value for value in values),
+        "\n".join(printable(f"{label}: {text}") for label, text in details(finding)),
+    ]
+
+
+def _worst(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=severity)[:_MOST_FINDINGS]
