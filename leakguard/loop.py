@@ -1,20 +1,20 @@
 """`Guard`: the guard for any loop."""
 
 import sys
+import weakref
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from leakguard.failsafe import Fuse
 from leakguard.guard.desk import Desk, Trial
 from leakguard.guard.outlook import RayConfig
 from leakguard.guard.pacer import Pacer
+from leakguard.guard.vigil import Link, Vigil
 from leakguard.guard.watcher import Watcher
 from leakguard.probes.gpu import gpu_visible
 from leakguard.records.finding import Finding
 from leakguard.report.metrics import Metrics, known, leak_metrics
 from leakguard.settings import Settings, load_settings
-
-_WITHOUT_RAY = ("driver", None, None)
 
 
 class Guard:
@@ -34,6 +34,7 @@ class Guard:
         self._run: _Run | None = None
 
     def __enter__(self) -> "Guard":
+        self._running()
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -45,14 +46,10 @@ class Guard:
 
     def step(self) -> Metrics:
         """Call once an iteration. Returns the latest numbers, ready to log."""
-        if self.settings.mode == "off":
+        if (run := self._running()) is None:
             return {}
-        run = self._run
-        if run is None or run.closed:
-            run = self._run = self._fuse(_Run, self.settings)
-            if run is None:
-                return {}
         run.pacer.step()
+        run.vigil.end_iteration()
         return run.metrics.copy()
 
     @property
@@ -65,6 +62,21 @@ class Guard:
         if self._run and not self._run.closed:
             Fuse("the summary")(self._run.close)
 
+    def _running(self) -> "_Run | None":
+        if self.settings.mode != "off" and (self._run is None or self._run.closed):
+            self._run = self._fuse(_Run, self.settings)
+            if self._run:
+                # A guard that is dropped without being closed must not leave its timer running.
+                weakref.finalize(self, self._run.vigil.abandon)
+        return self._run
+
+
+class _Place(NamedTuple):
+    process: str = "driver"
+    ray_config: RayConfig | None = None
+    link: Link | None = None
+    trial: Trial | None = None
+
 
 class _Run:
     def __init__(self, settings: Settings) -> None:
@@ -72,12 +84,15 @@ class _Run:
         self.metrics: Metrics = {}
         self.pacer = Pacer(partial(Fuse("the guard"), self._sample))
         self._gpu = gpu_visible()
-        process, ray_config, trial = Fuse("the link to Ray")(_place) or _WITHOUT_RAY
+        process, ray_config, link, trial = Fuse("the link to Ray")(_place) or _Place()
         self._watcher = Watcher(process, settings, ray_config=ray_config)
         self.desk = Desk(settings, "loop", trial)
+        record = self.desk.journal.record
+        self.vigil = Vigil(process, settings, record, ray_config=ray_config, link=link)
 
     def _sample(self) -> None:
         reading = self._watcher.step(self.pacer.steps)
+        self.vigil.known = reading.findings
         self.desk.journal.record(reading)
         sample = reading.sample
         self.metrics = {
@@ -90,22 +105,26 @@ class _Run:
 
     def close(self) -> None:
         self.closed = True
+        self.vigil.close()
         self.desk.journal.conclude(self._watcher.finish())
         self.desk.close(self.pacer.steps)
 
 
-def _place() -> tuple[str, RayConfig | None, Trial | None]:
+def _place() -> _Place:
     """This process's name and links, if it runs under Ray. It never starts or imports Ray."""
     ray = sys.modules.get("ray")
     if ray is None or not ray.is_initialized():
-        return _WITHOUT_RAY
+        return _Place()
+    from leakguard.bridge.link import ClusterLink
     from leakguard.bridge.system_config import system_config
-    from leakguard.bridge.trial import TrialLink, own_actor, trial_storage
+    from leakguard.bridge.trial import TrialLink, trial_storage
+    from leakguard.bridge.worker import actor_process, own_actor
 
+    place = _Place("driver", system_config, ClusterLink())
     if storage := trial_storage():
         trial = TrialLink(storage)
-        return f"trial:{trial.name}", system_config, trial
+        return place._replace(process=f"trial:{trial.name}", trial=trial)
     if (actor := own_actor()) is not None:
         actor_id = ray.get_runtime_context().get_actor_id()
-        return f"actor:{type(actor).__name__}:{actor_id[:8]}", system_config, None
-    return "driver", system_config, None
+        return place._replace(process=actor_process(type(actor).__name__, actor_id))
+    return place

@@ -4,7 +4,9 @@ Ray pickles callbacks into checkpoints and experiment state. This module's loade
 value, so it travels inside them, and must refer to nothing else in leakguard.
 """
 
+import logging
 import pickle
+import pkgutil
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -26,6 +28,20 @@ def _load(payload, fallback):  # type: ignore[no-untyped-def]  # Annotations wou
         return fallback()
     build, arguments = pickle.loads(payload)
     return build(*arguments)
+
+
+def packed_call(function: str, arguments: tuple[object, ...]) -> bytes:
+    """For `call_if_installed`. `function` is named as `module:name`."""
+    return pickle.dumps((function, pickle.dumps(arguments)))
+
+
+def call_if_installed(actor, call):  # type: ignore[no-untyped-def]
+    """Runs in an actor. Nobody waits for it, and Ray would print its exception as the user's."""
+    try:
+        function, arguments = pickle.loads(call)
+        pkgutil.resolve_name(function)(actor, *pickle.loads(arguments))
+    except Exception as error:
+        logging.getLogger("leakguard").debug("leakguard cannot watch this actor: %s", repr(error))
 
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])

@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping
 
+from ray._private import state
+
+from leakguard.bridge.worker import connection
+
 
 def system_config() -> Mapping[str, object]:
     """The `_system_config` of `ray.init` or `ray start`. Ray has no public way to it."""
-    from ray._private import state
-
-    config: Mapping[str, object] = state.state.get_system_config()
+    with connection() as worker:
+        config: Mapping[str, object] = state.state.get_system_config() if worker else {}
     return config

@@ -4,18 +4,11 @@ import re
 import uuid
 from typing import Any
 
-import ray
-
 from leakguard.bridge.mailbox import Letter, Mailbox
 from leakguard.bridge.storage import stored_folder
+from leakguard.bridge.worker import own_actor
 from leakguard.records.finding import Finding
 from leakguard.records.folder import folder_at
-
-
-def own_actor() -> Any:
-    """The object that this process is the Ray actor of, or None."""
-    worker = ray._private.worker.global_worker
-    return worker.actors.get(worker.actor_id) if worker.mode == ray.WORKER_MODE else None
 
 
 def trial_storage(trainable: Any = None) -> Any:
@@ -28,11 +21,13 @@ def trial_storage(trainable: Any = None) -> Any:
 
 
 class TrialLink:
-    def __init__(self, storage: Any) -> None:
+    def __init__(self, storage: Any, trial_id: str | None = None) -> None:
+        """`trial_id` is known to a guard that Tune's driver sent into the trial."""
+        self._was_sent = trial_id is not None
         self.key: str = storage.trial_dir_name
         # RLlib drops the trial's id on its way in. A folder that the user named has none.
         match = re.search(r"_([0-9a-f]{5}_\d{5,}|[0-9a-f]{8})_\d+_", self.key)
-        self.name = match[1] if match else self.key
+        self.name = trial_id or (match[1] if match else self.key)
         self._sender = uuid.uuid4().hex
         self._mailbox = Mailbox(storage.experiment_fs_path)
         self._listener = listener = self._mailbox.listener()
@@ -45,7 +40,8 @@ class TrialLink:
 
     def send(self, findings: tuple[Finding, ...], iterations: int) -> None:
         if self._listener:
-            self._mailbox.send(Letter(self.key, self._sender, findings, iterations))
+            count = None if self._was_sent else iterations
+            self._mailbox.send(Letter(self.key, self._sender, findings, count))
 
     def may_print(self, topic: str) -> bool:
         """Ray forwards a trial's output to the driver, so only one trial prints each message."""

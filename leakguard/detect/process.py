@@ -18,8 +18,8 @@ _SIGNALS = ("private_bytes", "malloc_bytes", "python_blocks", "descriptors", "th
 class _Memory(SeriesJudge):
     """Judges a sum of changes, so that those with a known cause can be left out."""
 
-    def __init__(self, scale: Scale) -> None:
-        super().__init__("private_bytes", scale)
+    def __init__(self, scale: Scale, timed: bool) -> None:
+        super().__init__("private_bytes", scale, timed)
         self._total = 0.0
         self._moved_at = 0
         self._guessed = False
@@ -42,16 +42,17 @@ class ProcessJudge:
     but miss what bypasses malloc and Python. Growth in either is growth in "private_bytes".
     """
 
-    def __init__(self) -> None:
+    def __init__(self, timed: bool = False) -> None:
+        self._timed = timed
         self._begin()
 
     def _begin(self) -> None:
-        self._private = _Memory(PRIVATE_BYTES)
-        self._live = _Memory(LIVE_BYTES)
+        self._private = _Memory(PRIVATE_BYTES, self._timed)
+        self._live = _Memory(LIVE_BYTES, self._timed)
         self._counts = {
-            "descriptors": SeriesJudge("descriptors", DESCRIPTORS),
-            "threads": SeriesJudge("threads", THREADS),
-            "shm_files": SeriesJudge("shm_files", SHM_FILES),
+            "descriptors": SeriesJudge("descriptors", DESCRIPTORS, self._timed),
+            "threads": SeriesJudge("threads", THREADS, self._timed),
+            "shm_files": SeriesJudge("shm_files", SHM_FILES, self._timed),
         }
         self._gpu = GpuJudge()
         self._buffer = BufferAccount()

@@ -40,7 +40,9 @@ class Growth:
 class SeriesJudge:
     """Judges one series, in constant time and space a sample."""
 
-    def __init__(self, signal: str, scale: Scale) -> None:
+    def __init__(self, signal: str, scale: Scale, timed: bool = False) -> None:
+        """A `timed` series is also level while its process has no work, which proves little."""
+        self._least_calm = _MAX_RELAPSES if timed else 0
         self._signal = signal
         self._scale = scale
         self._begin()
@@ -158,9 +160,9 @@ class SeriesJudge:
         if value < (held.base + self._peak) / 2:
             return True
         # Growth that has come back before must stay away for longer.
+        finest = min(max(held.level + self._relapses, self._least_calm), LEVELS - 1)
         windows = (
-            self._history.window(level).part(-CALM_BLOCKS)
-            for level in range(min(held.level + self._relapses, LEVELS - 1), levels)
+            self._history.window(level).part(-CALM_BLOCKS) for level in range(finest, levels)
         )
         return any(self._is_calm(window, held) for window in windows)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from statistics import fmean
 from typing import Any
 
-from leakguard.explain import frames, peek, standstill
+from leakguard.explain import clock, frames, peek, standstill
 from leakguard.explain.heap import Heap
 from leakguard.explain.readers import Ledger, tensor_field
 
@@ -32,17 +32,17 @@ def add_graphs(heap: Heap, node_bytes: NodeBytes, deadline: float) -> None:
     """
     seen: dict[int, Any] = {}  # It keeps the nodes' Python wrappers, and so their ids.
     recent: deque[float] = deque([0.0], maxlen=32)
-    patience = min(deadline, time.monotonic() + _WAIT_FOR_BACKWARD)
+    patience = min(deadline, clock.now() + _WAIT_FOR_BACKWARD)
 
     def weigh(node: Any) -> int:
         while _backward_is_running():
-            if time.monotonic() > patience:
+            if clock.now() > patience:
                 raise _BackwardIsRunning
             time.sleep(0.002)
         return node_bytes(_saved_tensors(node), heap.ledger)
 
     for position, index in enumerate(heap.with_graph):
-        if len(seen) < _NODES_IN_ALL and time.monotonic() < deadline:
+        if len(seen) < _NODES_IN_ALL and clock.now() < deadline:
             try:
                 size, whole = _graph_bytes(heap.objects[index], seen, weigh)
             except _BackwardIsRunning:

@@ -2,14 +2,13 @@
 
 import gc
 import sys
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count, islice
 from typing import Any
 
-from leakguard.explain import pages, peek
+from leakguard.explain import clock, pages, peek
 from leakguard.explain.readers import Ledger, Reader
 
 MAX_OBJECTS = 1_200_000
@@ -96,7 +95,7 @@ class Heap:
         start = index = self._next
         total = roots_end = len(objects)
         while index < total < MAX_OBJECTS:
-            if not index & 255 and time.monotonic() > deadline:
+            if not index & 255 and clock.now() > deadline:
                 break
             value = objects[index]
             try:

@@ -2,14 +2,13 @@
 
 import gc
 import sys
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import CodeType
 
-from leakguard.explain import autograd, garbage, origin, peek, roots, standstill
+from leakguard.explain import autograd, clock, garbage, origin, peek, roots, standstill
 from leakguard.explain.heap import COARSE, FINE, MAX_OBJECTS, Heap
 from leakguard.explain.readers import HOST_WEIGHTS, ReaderFor, Weights, without_code
 from leakguard.explain.table import Table, tabulate
@@ -79,7 +78,7 @@ def take(
     weights: Weights = HOST_WEIGHTS,
 ) -> Look:
     """Measure bytes, or with `counting`, whatever those readers give as an object's size."""
-    start = time.monotonic()
+    start = clock.now()
     heap = Heap(counting or weights.reader, sample_above)
     found = roots.discover()
     for boundary in found.boundaries:
@@ -88,7 +87,7 @@ def take(
         for root in group:
             heap.add_root(root)
         # On a busy machine, finding the roots can take all of this stage's time.
-        heap.walk(max(start + _USER_ENDS * TIME_BOX, time.monotonic() + 0.05 * TIME_BOX))
+        heap.walk(max(start + _USER_ENDS * TIME_BOX, clock.now() + 0.05 * TIME_BOX))
     smallest: dict[int, float] = dict.fromkeys(heap.roots, 1 if counting else _SMALLEST_USER)
     is_crowded = bool(heap.cut)
     span = None
@@ -105,9 +104,9 @@ def take(
     numbers = {name: count for name, count in counts if count is not None}
 
     if weights.graph_node and not counting:
-        autograd.add_graphs(heap, weights.graph_node, time.monotonic() + 0.1 * TIME_BOX)
+        autograd.add_graphs(heap, weights.graph_node, clock.now() + 0.1 * TIME_BOX)
     heap.add_up()
-    table, places = tabulate(heap, smallest, max(start + TIME_BOX, time.monotonic() + 0.1))
+    table, places = tabulate(heap, smallest, max(start + TIME_BOX, clock.now() + 0.1))
     cycles = None if span is None else _garbage(heap, span)
     return Look(heap, table, places, found.user_code, numbers, cycles, is_crowded)
 

@@ -1,12 +1,11 @@
 """The large objects of a walked heap, by path. Unlike the heap, it holds only names and numbers."""
 
-import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from types import CellType, FrameType, FunctionType
 
-from leakguard.explain import origin, peek, roots
+from leakguard.explain import clock, origin, peek, roots
 from leakguard.explain.edges import ANY_ITEM, Edge, edges
 from leakguard.explain.fill import Fill, fill_of
 from leakguard.explain.heap import Heap, Sampled
@@ -76,7 +75,7 @@ def tabulate(
         ]
         ceiling = len(entries) + _MAX_PATHS
         for pending in queue:
-            if time.monotonic() > deadline:
+            if clock.now() > deadline:
                 return Table(entries, partial=True), places
             if pending.path in entries or len(entries) > ceiling:
                 continue

@@ -9,10 +9,11 @@ import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from types import FrameType
 from typing import Any, Protocol
 
-from leakguard.explain import frames, origin
+from leakguard.explain import frames, main_thread, origin
 from leakguard.explain.bytecode import Place
 
 _BUDGET = 1.0  # Seconds of slowdown, after which tracing ends wherever it is.
@@ -35,7 +36,10 @@ class Gauge(Protocol):
 
 
 class Tracer:
-    """Traces the thread that starts it, and stands aside for any tracer of the user's."""
+    """Traces the thread that starts it, or the main thread when a timer of ours does.
+
+    It stands aside for any tracer of the user's.
+    """
 
     def __init__(self) -> None:
         self.seconds_spent = 0.0
@@ -43,13 +47,26 @@ class Tracer:
         self._site: Site | None = None
         self._ends_at = 0.0
         self._thread: int | None = None
+        self._starts = 0
+        self._reading = threading.RLock()
         self._hook = self._on_event  # One bound method, so that `is` can recognise it.
 
     def start(self, gauges: Sequence[Gauge]) -> None:
         self.stop()
-        if not gauges or sys.gettrace() is not None or not _hide_from_torch_compile():
+        if not gauges or not _hide_from_torch_compile():
             return
-        self._gauges = list(gauges)
+        if origin.of_class(type(threading.current_thread())) == origin.OURS:
+            main_thread.call_soon(partial(self._hook_up, list(gauges), self._starts))
+        else:
+            self._hook_up(list(gauges), self._starts)
+
+    def _hook_up(self, gauges: list[Gauge], starts: int) -> None:
+        if sys.gettrace() is not None:
+            return
+        with self._reading:
+            if starts != self._starts:
+                return  # It was stopped before the main thread got here.
+            self._gauges = gauges
         self._ends_at = self.seconds_spent + _BUDGET
         self._thread = threading.get_ident()
         self._site = None
@@ -61,13 +78,20 @@ class Tracer:
 
     def stop(self) -> None:
         """From another thread, this leaves the hook to remove itself at its next event."""
-        self._gauges = []
-        if self._thread == threading.get_ident():
-            self._unhook(sys._getframe())
-            self._thread = None
-            for frame in frames.stack(sys._getframe()):
-                if _is_traced(frame):
-                    frames.local_variables(frame)  # It drops the copy that tracing left.
+        with self._reading:
+            self._gauges = []
+            self._starts += 1
+        thread, self._thread = self._thread, None
+        if thread == threading.get_ident():
+            self._clean_up()
+        elif thread == threading.main_thread().ident:
+            main_thread.call_soon(self._clean_up)
+
+    def _clean_up(self) -> None:
+        self._unhook(sys._getframe())
+        for frame in frames.stack(sys._getframe()):
+            if _is_traced(frame):
+                frames.local_variables(frame)  # It drops the copy that tracing left.
 
     def _unhook(self, top: FrameType) -> None:
         if sys.gettrace() is self._hook:
@@ -99,7 +123,8 @@ class Tracer:
         return self._hook
 
     def _read(self) -> None:
-        self._gauges = [gauge for gauge in self._gauges if gauge.read(self._site)]
+        with self._reading:
+            self._gauges = [gauge for gauge in self._gauges if gauge.read(self._site)]
 
 
 def _hide_from_torch_compile() -> bool:
@@ -110,7 +135,8 @@ def _hide_from_torch_compile() -> bool:
         eval_frame = sys.modules["torch"]._C._dynamo.eval_frame
         skip = eval_frame._FrameAction.SKIP
         strategy = eval_frame._FrameExecStrategy(skip, skip)
-        eval_frame.set_code_exec_strategy(Tracer._on_event.__code__, strategy)
+        for code in (Tracer._on_event.__code__, main_thread.ENTRY):
+            eval_frame.set_code_exec_strategy(code, strategy)
     except (AttributeError, TypeError):
         return False
     return True

@@ -9,8 +9,10 @@ from leakguard.records.folder import Folder, folder_at
 from leakguard.records.sample import READINGS_TO_TELL
 from leakguard.report.announcer import Announcer
 from leakguard.report.text import say, summary
-from leakguard.report.units import counted
+from leakguard.report.units import counted, duration
 from leakguard.settings import Settings
+
+SECONDS_TO_TELL = 32
 
 
 class Trial(Protocol):
@@ -50,9 +52,16 @@ class Desk:
 
     def close(self, iterations: int) -> None:
         self.journal.close()
-        findings = self.journal.ledger.all()
         if self._trial:
-            self._trial.send(findings, iterations)
-        elif iterations:
-            watched, enough = counted(iterations, "iteration"), iterations >= READINGS_TO_TELL
-            say(summary(findings, watched, enough, self.journal.where(findings)))
+            self._trial.send(self.journal.ledger.all(), iterations)
+        elif iterations or self.journal.ledger.all():
+            self._sum_up(counted(iterations, "iteration"), iterations >= READINGS_TO_TELL)
+
+    def close_after(self, seconds: float) -> None:
+        """For a run with no iterations."""
+        self.journal.close()
+        self._sum_up(duration(seconds, None), seconds >= SECONDS_TO_TELL)
+
+    def _sum_up(self, watched: str, enough: bool) -> None:
+        findings = self.journal.ledger.all()
+        say(summary(findings, watched, enough, self.journal.where(findings)))

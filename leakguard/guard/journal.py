@@ -1,25 +1,35 @@
 """Takes the readings of one or more processes, records them, and keeps their findings."""
 
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from leakguard.failsafe import Fuse
 from leakguard.guard.watcher import Reading
 from leakguard.records import format
-from leakguard.records.finding import Finding
+from leakguard.records.finding import Finding, Fix, states
 from leakguard.records.folder import Folder
 from leakguard.records.ledger import Ledger
 from leakguard.records.writer import Writer
+from leakguard.report.text import printable, say
 from leakguard.settings import Settings
 
 LINES_IN_FULL = 10_000
 """Lines written for one process before its samples are thinned."""
 
-Source = tuple[str, int]
+Source = tuple[str, int] | tuple[str, int, bool]
+"""A process and its pid, and then True for the findings of its timer."""
+
+
+def source_of(reading: Reading) -> Source:
+    sample = reading.sample
+    return (sample.process, sample.pid, True) if sample.timed else (sample.process, sample.pid)
 
 
 class Journal:
+    """Timers call it too, so it takes one call at a time."""
+
     def __init__(
         self,
         settings: Settings,
@@ -30,6 +40,7 @@ class Journal:
     ) -> None:
         """`on_change` is called when findings open, close or change their verdict."""
         self.ledger = Ledger()
+        self.lock = threading.RLock()
         self._settings = settings
         self._trial = trial
         self._on_change = on_change
@@ -39,23 +50,41 @@ class Journal:
         self._unwritten: set[Source] = set()
         self._started = self._written_at = time.monotonic()
 
+    @property
+    def folder(self) -> Folder | None:
+        return self._writer.folder if self._writer else None
+
     def record(self, reading: Reading) -> None:
         sample = reading.sample
-        self.write(sample.process, format.SampleLine(sample))
-        self.set_findings((sample.process, sample.pid), reading.findings)
+        if sample.timed:
+            self.add(format.SampleLine(sample))  # Timers thin their own.
+        else:
+            self.write(sample.process, format.SampleLine(sample))
+        self.set_findings(source_of(reading), reading.findings)
 
     def write(self, process: str, line: format.SampleLine | format.ResultLine) -> None:
         count, due = self._lines.get(process, (0, 0.0))
-        if self._writer and count >= due:
-            self._writer.write(line)
+        if count >= due:
+            self.add(line)
             # The stride grows with the count, so records grow with the logarithm of a run's length.
             due += max(1.0, count / LINES_IN_FULL)
         self._lines[process] = count + 1, due
 
+    def add(self, line: format.Entry) -> None:
+        if self._writer:
+            self._writer.write(line)
+
+    def notice(self, text: str) -> None:
+        self.add(format.NoticeLine(text))
+        say(f"leakguard: {printable(text)}")
+
     def set_findings(self, source: Source, findings: tuple[Finding, ...]) -> None:
+        if findings or self.ledger.of(source):
+            with self.lock:
+                self._set_findings(source, findings)
+
+    def _set_findings(self, source: Source, findings: tuple[Finding, ...]) -> None:
         before = self.ledger.of(source)
-        if not findings and not before:
-            return
         findings = tuple(
             replace(finding, trial=finding.trial or self._trial)
             for finding in findings
@@ -63,7 +92,11 @@ class Journal:
         )
         if self.ledger.update(source, findings):
             self._unwritten.add(source)
-        changed = _states(before) != _states(findings)
+        earlier, fixes = _fixes(before), _fixes(findings)
+        acts = [fix for key, fix in fixes.items() if key not in earlier]
+        for fix in acts:
+            self.add(format.FixLine(source[0], source[1], fix))
+        changed = states(before) != states(findings) or bool(acts)
         # Rates and forecasts move at every step, and are written less often as the run goes on.
         now = time.monotonic()
         if changed or now - self._written_at >= max(1.0, 0.01 * (now - self._started)):
@@ -74,33 +107,41 @@ class Journal:
     def conclude(self, last: Reading | None) -> None:
         """Takes the final findings of a process whose last sample is already recorded."""
         if last is not None:
-            self.set_findings((last.sample.process, last.sample.pid), last.findings)
+            self.set_findings(source_of(last), last.findings)
 
     def retire(self, source: Source) -> None:
         """The process has ended. One that takes its name starts afresh."""
-        if source in self._unwritten:
-            self._write_findings()
-        self.ledger.retire(source)
-        self._lines.pop(source[0], None)
+        with self.lock:
+            for each in (source[:2], (*source[:2], True)):
+                if each in self._unwritten:
+                    self._write_findings()
+                self.ledger.retire(each)
+            self._lines.pop(source[0], None)
 
     def close(self) -> None:
-        self._write_findings()
+        with self.lock:
+            self._write_findings()
         if self._writer:
             self._writer.close()
 
     def where(self, findings: tuple[Finding, ...]) -> str:
         """For the summary of a run with an alarm: where its records are."""
-        if not self._writer or not any(finding.alarming for finding in findings):
+        if not self.folder or not any(finding.alarming for finding in findings):
             return ""
-        return f"Records: {self._writer.folder.path.removesuffix('/leakguard')}"
+        return f"Records: {self.folder.path.removesuffix('/leakguard')}"
 
     def _write_findings(self) -> None:
         self._written_at = time.monotonic()
         while self._unwritten:
             source = self._unwritten.pop()
-            if self._writer:
-                self._writer.write(format.FindingsLine(*source, self.ledger.of(source)))
+            timed = len(source) > 2
+            self.add(format.FindingsLine(source[0], source[1], self.ledger.of(source), timed))
 
 
-def _states(findings: tuple[Finding, ...]) -> set[tuple[str, str, bool]]:
-    return {(finding.cause, finding.verdict, finding.alarming) for finding in findings}
+def _fixes(findings: Iterable[Finding]) -> dict[object, Fix]:
+    """By what makes a fix news: that it has acted, and that its effect has been measured."""
+    return {
+        (fix.name, fix.iteration, fix.is_measured): fix
+        for finding in findings
+        for fix in finding.fixes
+    }

@@ -44,18 +44,21 @@ class Watcher:
         roots: Roots = dict,
         buffer: Buffer | None = None,
         graphs: GraphWatch | None = None,
+        timed: bool = False,
+        probe: ProcessProbe | None = None,
         is_expected: Callable[[Growth, Sample], bool] = lambda growth, sample: False,
         revise: Callable[[list[Claim]], Sequence[Claim]] = tuple,
     ) -> None:
         """`is_expected` and `revise` let an adapter add what only it knows: which growth
         needs no look, and its own view of the findings before the forecast is made."""
-        self._process = process
+        self.process = process
         self._buffer = buffer
         self._graphs = graphs or GraphWatch(settings)
         self._is_expected = is_expected
         self._revise = revise
-        self._probe = ProcessProbe(process)
-        self._judge = ProcessJudge()
+        self._probe = probe or ProcessProbe(process)
+        self._timed = timed
+        self._judge = ProcessJudge(timed)
         # With a replay buffer: judges all growth, so that a look can find what the buffer hides.
         self._gross_judge: ProcessJudge | None = None
         self._looks = Looks(roots)
@@ -67,6 +70,11 @@ class Watcher:
         self._buffer_fuse = Fuse("the reading of the replay buffer")
         self._forecast_fuse = Fuse("the forecast")
 
+    @property
+    def is_looking(self) -> bool:
+        """Growth has been seen, and has no finding yet."""
+        return bool(self._cases) and not self._findings
+
     def peek(self) -> Reading:
         """A reading that is not judged, for before the first iteration."""
         return Reading(self._probe.sample(0), ())
@@ -74,6 +82,8 @@ class Watcher:
     def step(self, iteration: int) -> Reading:
         self._graphs.step(before_first_cut=self._start_afresh)
         sample = self._probe.sample(iteration)
+        if sample.process != self.process:
+            sample = replace(sample, process=self.process)
         self._recent.append(sample)
         self._verdict_fuse(self._examine, sample)
         if self._verdict_fuse.blown:
@@ -87,10 +97,13 @@ class Watcher:
             last = self._recent[-1]
             self._verdict_fuse(self._conclude, last)
             reading = Reading(last, tuple(self._findings.values()))
+        self.close()
+        return reading
+
+    def close(self) -> None:
         self._close_cases()
         self._graphs.close()
         self._forecast_fuse(self._outlook.close)
-        return reading
 
     def _examine(self, sample: Sample) -> None:
         fill = self._buffer_fuse(self._buffer.read) if self._buffer else None
@@ -101,7 +114,7 @@ class Watcher:
         growths: dict[str, Growth | None] = {MEMORY: None} if self._graphs.suspects else {}
         growths |= self._growths()
         if MEMORY in self._cases:
-            self._graphs.name(self._process, self._cases[MEMORY].causes)
+            self._graphs.name(self.process, self._cases[MEMORY].causes)
         for signal in self._cases.keys() - growths.keys():
             self._cases.pop(signal).close()
         started = time.monotonic()
@@ -134,9 +147,9 @@ class Watcher:
         """A fix is about to change how this process grows, so the evidence so far is void."""
         if (case := self._cases.get(MEMORY)) and self._recent:
             case.finish(self._recent[-1])
-            self._graphs.name(self._process, case.causes)
+            self._graphs.name(self.process, case.causes)
         self._close_cases()
-        self._judge, self._gross_judge = ProcessJudge(), None
+        self._judge, self._gross_judge = ProcessJudge(self._timed), None
 
     def _close_cases(self) -> None:
         while self._cases:
@@ -165,9 +178,9 @@ class Watcher:
             else:
                 claims += self._cases[signal].claims(sample, growth)
         if MEMORY in self._cases:
-            self._graphs.name(self._process, self._cases[MEMORY].causes)
+            self._graphs.name(self.process, self._cases[MEMORY].causes)
         claims = [claim for claim in claims if not self._graphs.speaks_for(claim.finding)]
-        claims += map(self._pile_claim, self._graphs.findings(self._process))
+        claims += map(self._pile_claim, self._graphs.findings(self.process))
         if self._buffer and (filling := self._judge.filling()):
             if not any(growth.signal == MEMORY for growth in self._judge.growths()):
                 filling = _without(filling, claims)
@@ -185,7 +198,7 @@ class Watcher:
 
     def _buffer_claim(self, buffer: Buffer, filling: Filling) -> Claim:
         finding = Finding(
-            process=self._process,
+            process=self.process,
             verdict="bounded",
             kind="python-object",
             advice=buffer.advice,
@@ -202,7 +215,8 @@ class Watcher:
 
 def _without(filling: Filling, claims: Sequence[Claim]) -> Filling:
     """The judge took all growth for the buffer's, and a look has since named part of it."""
-    named = sum(c.finding.bytes_per_iteration or 0 for c in claims if c.bytes_per_second)
+    on_host = (c for c in claims if c.bytes_per_second and c.finding.signal == MEMORY)
+    named = sum(claim.finding.bytes_per_iteration or 0 for claim in on_host)
     if not named or filling.bytes_per_iteration <= 0:
         return filling
     part = max(1 - named / filling.bytes_per_iteration, 0.1)

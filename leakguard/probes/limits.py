@@ -59,6 +59,14 @@ def read_limits(
     return tuple(limits)
 
 
+def read_usage(root: Path = Path("/")) -> tuple[str, int, int] | None:
+    """ "cgroup" or "node", whichever has less memory, with its total and used bytes."""
+    node = _node_from_proc(root) or _node_from_psutil()
+    scopes = [("node", node.total, node.total - node.available)] if node else []
+    scopes += [("cgroup", each.limit_bytes, each.used_bytes) for _, each in limited_cgroups(root)]
+    return min(scopes, key=lambda scope: scope[1], default=None)
+
+
 def _ray_limit(
     node: _Node, config: Mapping[str, object], environ: Mapping[str, str], root: Path
 ) -> Limit | None:

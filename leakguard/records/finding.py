@@ -1,6 +1,7 @@
 """The one record that every sink renders."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -21,6 +22,9 @@ Kind = Literal[
 ]
 Verdict = Literal["leak", "bounded", "fixed"]
 
+LEFT_BEHIND = "left_behind"
+"""The signal of something that has outlived the trial or actor that made it."""
+
 
 @dataclass(frozen=True)
 class Fix:
@@ -35,6 +39,10 @@ class Fix:
     iteration: int | None = None
     """When it began to act; for a restart, the latest one."""
     times: int = 1
+
+    @property
+    def is_measured(self) -> bool:
+        return (self.bytes_per_iteration_after, self.bytes_per_second_after) != (None, None)
 
 
 @dataclass(frozen=True)
@@ -87,6 +95,35 @@ class Finding:
             name = f"{self.process.partition(':')[0]} {self.signal}"
         return f"{self.kind} {name}"
 
+    def per_second(self, seconds_per_iteration: float) -> "Finding":
+        """For a finding whose iterations were only ticks of a clock."""
+
+        def rate(value: float | None) -> float | None:
+            return None if value is None else value / seconds_per_iteration
+
+        bounds = self.bytes_per_iteration_range
+        fixes = tuple(
+            replace(
+                fix,
+                bytes_per_iteration_before=None,
+                bytes_per_iteration_after=None,
+                bytes_per_second_before=rate(fix.bytes_per_iteration_before),
+                bytes_per_second_after=rate(fix.bytes_per_iteration_after),
+            )
+            for fix in self.fixes
+        )
+        return replace(
+            self,
+            bytes_per_iteration=None,
+            bytes_per_iteration_range=None,
+            items_per_iteration=None,
+            bytes_per_second=rate(self.bytes_per_iteration),
+            bytes_per_second_range=bounds
+            and (bounds[0] / seconds_per_iteration, bounds[1] / seconds_per_iteration),
+            items_per_second=rate(self.items_per_iteration),
+            fixes=fixes,
+        )
+
     def at_rest(self) -> "Finding":
         """The same finding once its growth is over."""
         return replace(
@@ -102,6 +139,11 @@ class Finding:
             limit=None,
             fits=True,
         )
+
+
+def states(findings: Iterable[Finding]) -> set[tuple[str, str, bool]]:
+    """What is news when it changes. Rates and forecasts move all the time."""
+    return {(finding.cause, finding.verdict, finding.alarming) for finding in findings}
 
 
 def severity(finding: Finding) -> tuple[bool, bool, float, float]:

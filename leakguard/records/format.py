@@ -38,6 +38,8 @@ class FindingsLine(_Line, frozen=True, tag="findings"):
     process: str
     pid: int
     findings: tuple[Finding, ...]
+    timed: bool = False
+    """A process's timer has findings of its own, beside those of its iterations."""
 
 
 class FixLine(_Line, frozen=True, tag="fix"):

@@ -44,7 +44,7 @@ class Ledger:
         return self._live.get(source, ())
 
     def open(self) -> tuple[Finding, ...]:
-        return merge(finding for findings in self._live.values() for finding in findings)
+        return merge(finding for findings in list(self._live.values()) for finding in findings)
 
     def all(self) -> tuple[Finding, ...]:
         return merge((*self._ended, *self.open()))

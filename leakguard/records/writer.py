@@ -21,7 +21,7 @@ class Writer:
         self._header = format.Header(format.VERSION, stream, time.time(), trial)
         # While storage is away the oldest samples are lost, but never the latest findings.
         self._samples: deque[format.Line] = deque(maxlen=MAX_WAITING_LINES)
-        self._findings: dict[tuple[str, int], format.FindingsLine] = {}
+        self._findings: dict[tuple[str, int, bool], format.FindingsLine] = {}
         self._file_number = 0
         self._file_bytes = 0
         self._warned = False
@@ -32,7 +32,7 @@ class Writer:
 
     def write(self, line: format.Entry) -> None:
         if isinstance(line, format.FindingsLine):
-            self._findings[line.process, line.pid] = line
+            self._findings[line.process, line.pid, line.timed] = line
         else:
             self._samples.append(line)
         if not self._waiting.is_set():

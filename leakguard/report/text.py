@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from leakguard.records.finding import Finding, Fix
+from leakguard.records.finding import LEFT_BEHIND, Finding, Fix
 from leakguard.report.units import counted, duration, number, size
 
 _ITEMS = {
@@ -13,6 +13,7 @@ _ITEMS = {
     "shm_files": "files in /dev/shm",
     "result_keys": "metric keys",
 }
+_MEMORIES = {"gpu": "GPU memory", "store": "the object store"}
 
 
 def say(text: str) -> None:
@@ -34,6 +35,8 @@ def describe(finding: Finding) -> str:
 
 def describe_withdrawal(finding: Finding) -> str:
     what = finding.holder or finding.hook or "its growth"
+    if finding.signal == LEFT_BEHIND:
+        return printable(f"leakguard: withdrawn: the {what} that {_who(finding)} left is gone.")
     return printable(f"leakguard: withdrawn: {_who(finding)} no longer leaks; {what} levelled off.")
 
 
@@ -41,6 +44,9 @@ def headline(finding: Finding) -> str:
     who, rate = _who(finding), _rate(finding)
     if finding.verdict == "fixed":
         text = f"fixed: {who} leaked {rate}, and has stopped"
+    elif finding.signal == LEFT_BEHIND:
+        held = f", which holds {size(finding.bytes_held)}" if finding.bytes_held else ""
+        text = f"{who} has ended and left behind {finding.holder}{held}"
     elif finding.verdict == "leak":
         text = f"{who} leaks {rate}"
     else:
@@ -70,6 +76,8 @@ def summary(findings: Sequence[Finding], watched: str, enough: bool, note: str =
     lines = [f"leakguard: after {watched}: {', '.join(counts)}.{note}"]
     for finding in notable:
         names = ", ".join(filter(None, (finding.holder or finding.hook, finding.source)))
+        if finding.signal == LEFT_BEHIND:
+            names = finding.description or names
         lines.append(f"  {headline(finding)} ({printable(names or finding.kind)})")
     return "\n".join(lines)
 
@@ -87,17 +95,27 @@ def _rate(finding: Finding) -> str:
     per = {"driver_bytes": "a finished trial"}.get(finding.signal, "an iteration")
     if finding.items_per_iteration is not None:
         return f"{number(finding.items_per_iteration)} {_ITEMS[finding.signal]} {per}"
-    if finding.bytes_per_iteration is None:
-        return "memory"
-    return f"{size(finding.bytes_per_iteration)} {per}"
+    if finding.items_per_second is not None:
+        return f"{number(finding.items_per_second)} {_ITEMS[finding.signal]} a second"
+    what = _MEMORIES.get(finding.signal.partition("_")[0])
+    amount = finding.bytes_per_iteration
+    if amount is None:
+        amount, per = finding.bytes_per_second, "a second"
+    if amount is None:
+        return what or "memory"
+    return f"{size(amount)} of {what} {per}" if what else f"{size(amount)} {per}"
 
 
 def details(finding: Finding) -> Iterator[tuple[str, str]]:
     held = ", ".join(filter(None, (finding.holder, finding.description)))
     if finding.share is not None:
         held = f"{held or finding.kind} ({finding.share:.0%} of the growth)"
-    if held:
+    if finding.signal == LEFT_BEHIND:
+        yield "left", finding.description or held
+    elif held:
         yield ("held by" if finding.holder else "cause"), held
+    if finding.node:
+        yield "on node", finding.node
     if finding.hook:
         yield "in hook", finding.hook
     if finding.source:
@@ -116,6 +134,11 @@ def details(finding: Finding) -> Iterator[tuple[str, str]]:
 def _fix(fix: Fix) -> str:
     text = f"{fix.name} {fix.action}"
     before, after = fix.bytes_per_iteration_before, fix.bytes_per_iteration_after
-    if before is None or after is None:
+    per = "an iteration"
+    if fix.bytes_per_second_before is not None:
+        before, after, per = fix.bytes_per_second_before, fix.bytes_per_second_after, "a second"
+    if before is None:
+        return text
+    if after is None:
         return f"{text}; its effect is not measured yet"
-    return f"{text}: growth went from {size(before)} to {size(max(after, 0))} an iteration"
+    return f"{text}: growth went from {size(before)} to {size(max(after, 0))} {per}"

@@ -4,8 +4,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from leakguard.bridge.link import ClusterLink
+from leakguard.bridge.post import Post
 from leakguard.bridge.system_config import system_config
 from leakguard.guard.graph_watch import GraphWatch
+from leakguard.guard.vigil import Vigil
 from leakguard.guard.watcher import Buffer, Reading, Watcher
 from leakguard.rllib import internals
 from leakguard.settings import Settings
@@ -17,42 +20,70 @@ _BUFFER_ADVICE = (
 )
 
 
-def watch(host: Any, process: str, settings: Settings) -> Watcher:
-    reference = weakref.ref(host)
+class Agent:
+    def __init__(
+        self, host: Any, process: str, settings: Settings, report: Callable[[Reading], object]
+    ) -> None:
+        """`report` takes what the timer sees."""
+        reference = weakref.ref(host)
 
-    def of_host(function: Callable[[Any], T], otherwise: T) -> Callable[[], T]:
-        return lambda: otherwise if (alive := reference()) is None else function(alive)
+        def of_host(function: Callable[[Any], T], otherwise: T) -> Callable[[], T]:
+            return lambda: otherwise if (alive := reference()) is None else function(alive)
 
-    graphs = GraphWatch(
-        settings,
-        of_host(internals.hook_sites, iter(())),
-        of_host(internals.library_optimizers, iter(())),
-    )
-    read_buffer = of_host(internals.buffer_fill, None)
-    return Watcher(
-        process,
-        settings,
-        ray_config=system_config,
-        roots=of_host(internals.roots, {}),
-        buffer=Buffer("algorithm.local_replay_buffer", _BUFFER_ADVICE, read_buffer),
-        graphs=graphs,
-    )
+        graphs = GraphWatch(
+            settings,
+            of_host(internals.hook_sites, iter(())),
+            of_host(internals.library_optimizers, iter(())),
+        )
+        roots = of_host(internals.roots, dict[str, object]())
+        read_buffer = of_host(internals.buffer_fill, None)
+        self._watcher = Watcher(
+            process,
+            settings,
+            ray_config=system_config,
+            roots=roots,
+            buffer=Buffer("algorithm.local_replay_buffer", _BUFFER_ADVICE, read_buffer),
+            graphs=graphs,
+        )
+        self._vigil = Vigil(
+            process,
+            settings,
+            report,
+            ray_config=system_config,
+            link=ClusterLink(),
+            roots=roots,
+            may_outlast=of_host(internals.waits_for_an_episode, False),
+        )
+
+    def step(self, iteration: int | None) -> Reading:
+        """With no iteration, the reading is not judged."""
+        if iteration is None:
+            return self._watcher.peek()
+        reading = self._watcher.step(iteration)
+        self._vigil.known = reading.findings
+        self._vigil.end_iteration()
+        return reading
+
+    def finish(self) -> Reading | None:
+        self._vigil.close()
+        return self._watcher.finish()
 
 
 # Ray gives each actor a process of its own.
-_watcher: Watcher | None = None
+_agent: Agent | None = None
 
 
-def step(host: Any, process: str, settings: Settings, iteration: int | None) -> Reading:
+def step(
+    host: Any, process: str, settings: Settings, address: str, iteration: int | None
+) -> Reading:
     """Runs in the actor. With no iteration, it only moves in."""
-    global _watcher
-    if _watcher is None:
-        _watcher = watch(host, process, settings)
-    return _watcher.peek() if iteration is None else _watcher.step(iteration)
+    global _agent
+    _agent = _agent or Agent(host, process, settings, Post(address).send_reading)
+    return _agent.step(iteration)
 
 
 def finish(host: Any) -> Reading | None:
     """Runs in the actor."""
-    global _watcher
-    watcher, _watcher = _watcher, None
-    return watcher.finish() if watcher else None
+    global _agent
+    agent, _agent = _agent, None
+    return agent.finish() if agent else None

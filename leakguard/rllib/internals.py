@@ -65,6 +65,24 @@ def _local_hosts(host: Any) -> dict[str, Any]:
     return {name: each for name, each in hosts.items() if each is not None}
 
 
+def waits_for_an_episode(host: Any) -> bool:
+    """Whether a runner here samples whole episodes, and has not seen one end in this iteration.
+
+    Any other sampling ends after a set number of steps, however much it has gathered.
+    """
+    for runner in _local_hosts(host).values():
+        if isinstance(runner, EnvRunner) and (
+            runner.config.batch_mode == "complete_episodes"
+            or (
+                runner.config.in_evaluation and runner.config.evaluation_duration_unit == "episodes"
+            )
+        ):
+            finished = getattr(getattr(runner, "sampler", None), "metrics_queue", None)
+            if finished.empty() if finished else not vars(runner).get("_done_episodes_for_metrics"):
+                return True
+    return False
+
+
 def roots(host: Any) -> dict[str, object]:
     """Names for the start of a holder's path. The nearest to the user's code come first."""
     hosts = _local_hosts(host)

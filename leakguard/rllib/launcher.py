@@ -58,6 +58,15 @@ class Launcher:
         return reduce_portably(revive, (carried, self._origin), type(None))
 
 
+def adopt(algorithm: Any, settings: Settings) -> Session | None:
+    """Starts a guard for an algorithm that was given none. The caller steps it."""
+    if algorithm in _sessions:
+        return None
+    session = _sessions[algorithm] = Session(algorithm, settings)
+    session.reach_workers()
+    return session
+
+
 def revive(carried: dict[str, Any], origin: str) -> Launcher:
     """Checkpoints name this function, so its name and arguments are part of their format."""
     # Each result brings the class back to the driver, where cloudpickle writes what arrives over

@@ -9,17 +9,23 @@ import ray
 
 from leakguard.bridge.storage import SUBFOLDER
 from leakguard.bridge.trial import TrialLink, trial_storage
+from leakguard.cluster.oversight import Oversight
 from leakguard.failsafe import Fuse
 from leakguard.guard.desk import Desk
+from leakguard.guard.timer import Timer
 from leakguard.probes.gpu import gpu_visible
 from leakguard.records.folder import folder_at
 from leakguard.records.sample import Sample
 from leakguard.report.metrics import KEY, Metrics, known, leak_metrics
-from leakguard.rllib import agent, internals
+from leakguard.rllib import internals
+from leakguard.rllib.agent import Agent
 from leakguard.rllib.workers import Workers
 from leakguard.settings import Settings
 
 _SECONDS_TO_MOVE_IN = 10.0
+_SECONDS_BETWEEN_MAIL = 3.0
+# An algorithm that is built only to be looked at needs no watch on the cluster.
+_SECONDS_BEFORE_OVERSIGHT = 10.0
 
 
 class Session:
@@ -30,7 +36,7 @@ class Session:
         own_folder = folder_at(os.path.join(algorithm.logdir, SUBFOLDER))
         self._desk = Desk(settings, "algorithm", self._trial, own_folder)
         self._journal = self._desk.journal
-        self._watcher = agent.watch(algorithm, "algorithm", settings)
+        self._agent = Agent(algorithm, "algorithm", settings, self._journal.record)
         self._workers = Workers(settings)
         config = algorithm.config
         self._gpu = gpu_visible() or bool(
@@ -40,6 +46,11 @@ class Session:
         self._closed = False
         self._fuse = Fuse("watching the algorithm's process")
         self._workers_fuse = Fuse("watching the env runners")
+        self._mail = Timer("reading the env runners' mail", self._read_mail, _SECONDS_BETWEEN_MAIL)
+        # In a trial, the cluster is for Tune's driver to watch.
+        self._oversight = (
+            None if storage else Oversight(settings, self._journal, delay=_SECONDS_BEFORE_OVERSIGHT)
+        )
         # RLlib has no callback for an algorithm's end, and users often never call stop().
         algorithm.cleanup = self._cleanup
         atexit.register(self.close)
@@ -71,8 +82,12 @@ class Session:
         self._workers.collect(self._journal)
         self._workers.ask(internals.remote_hosts(self._algorithm()), iteration)
 
+    def _read_mail(self) -> float:
+        self._workers.read_mail(self._journal)
+        return _SECONDS_BETWEEN_MAIL
+
     def _step_own(self, iteration: int) -> Sample:
-        reading = self._watcher.step(iteration)
+        reading = self._agent.step(iteration)
         self._journal.record(reading)
         return reading.sample
 
@@ -99,6 +114,7 @@ class Session:
         if not self._closed:
             self._closed = True
             atexit.unregister(self.close)
+            self._mail.stop()
             Fuse("the last look at the env runners")(self._finish_workers)
             Fuse("the summary")(self._finish)
 
@@ -107,7 +123,9 @@ class Session:
             self._workers.finish(internals.remote_hosts(algorithm), self._journal)
 
     def _finish(self) -> None:
-        self._journal.conclude(self._watcher.finish())
+        self._journal.conclude(self._agent.finish())
+        if self._oversight:
+            self._oversight.close()
         self._desk.close(self._iterations)
 
 

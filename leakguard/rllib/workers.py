@@ -4,6 +4,7 @@ A request queues behind the actor's sampling, so its answer is collected at a la
 Requests bypass `foreach_env_runner`, under which any exception would kill the runner.
 """
 
+import uuid
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
+from leakguard.bridge.post import Post
 from leakguard.failsafe import logger
 from leakguard.guard.journal import Journal
 from leakguard.guard.watcher import Reading
@@ -29,6 +31,8 @@ class Workers:
         self._pids: dict[str, int] = {}
         self._pending: dict[Any, str] = {}
         self._failed: set[str] = set()
+        self._address = uuid.uuid4().hex
+        self._post: Post | None = None
 
     def ask(self, actors: Iterable[tuple[str, Any]], iteration: int | None) -> None:
         """With no iteration, the guard only moves in."""
@@ -37,8 +41,14 @@ class Workers:
         busy = {*self._pending.values(), *self._failed}
         for name, actor in in_service.items():
             if name not in busy:
-                request = actor.__ray_call__.remote(agent.step, name, self._settings, iteration)
-                self._pending[request] = name
+                self._post = self._post or Post(self._address)
+                arguments = name, self._settings, self._address, iteration
+                self._pending[actor.__ray_call__.remote(agent.step, *arguments)] = name
+
+    def read_mail(self, journal: Journal) -> None:
+        """What their timers have sent, which needs no iteration to end."""
+        if self._post:
+            self._post.deliver(journal)
 
     def collect(self, journal: Journal, timeout: float = 0.0) -> None:
         for name, reading in self._answers(timeout):
@@ -58,6 +68,7 @@ class Workers:
                 self._pending[actor.__ray_call__.remote(agent.finish)] = name
         self.collect(journal, SECONDS_TO_FINISH)
         self._pending.clear()
+        self.read_mail(journal)
 
     def _answers(self, timeout: float) -> Iterable[tuple[str, Reading]]:
         if not self._pending:

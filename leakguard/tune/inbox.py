@@ -20,7 +20,8 @@ class Inbox:
 
     def collect(self, mailbox: Mailbox) -> None:
         for letter in mailbox.collect():
-            self.longest_watch = max(self.longest_watch or 0, letter.iterations)
+            if letter.iterations is not None:
+                self.longest_watch = max(self.longest_watch or 0, letter.iterations)
             earlier = self._senders.setdefault(letter.trial, letter.sender)
             if earlier != letter.sender and not letter.findings:
                 # The trial was restored or retried. What its last process had still stands.

@@ -5,15 +5,20 @@ import os
 import sys
 import time
 import weakref
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from leakguard.bridge import reach
+from leakguard.bridge.link import ClusterLink
 from leakguard.bridge.mailbox import Listener, Mailbox
 from leakguard.bridge.storage import stored_folder
 from leakguard.bridge.system_config import system_config
+from leakguard.cluster.oversight import Oversight
 from leakguard.failsafe import Fuse
 from leakguard.guard.journal import Journal
 from leakguard.guard.pacer import Pacer
+from leakguard.guard.vigil import Vigil
 from leakguard.guard.watcher import Watcher
 from leakguard.probes.gpu import gpu_visible
 from leakguard.probes.process import read_memory
@@ -55,6 +60,7 @@ class Session:
                 ("results", "measuring results"),
                 ("history", "measuring metric histories"),
                 ("mail", "passing on the findings of trials"),
+                ("insiders", "watching trials from inside"),
             )
         }
         storage = controller and Fuse("recording")(internals.experiment_storage, controller)
@@ -78,6 +84,16 @@ class Session:
         self._sample = Sample("driver", self._pid, 0, 0.0)
         self._trials: dict[str, ResultWatch] = {}
         self._finished: list[Any] = []
+        self._vigil = Vigil(
+            "driver",
+            settings,
+            self._journal.record,
+            ray_config=system_config,
+            link=ClusterLink(),
+            roots=self._roots,
+            may_outlast=lambda: False,
+        )
+        self._oversight = Oversight(settings, self._journal)
         sessions.add(self)
 
     def _roots(self) -> dict[str, object]:
@@ -109,6 +125,15 @@ class Session:
     def on_start(self, trial: Any) -> None:
         self._cost.note_start(trial.trial_id)
         self._trimmer.on_start(trial)
+        self._fuses["insiders"](self._enter, trial)
+
+    def _enter(self, trial: Any) -> None:
+        """The call reaches the actor after its setup and before its first step."""
+        actor = trial.temporary_state.ray_actor
+        self._oversight.tell(trial.trial_id, actor._actor_id.hex())
+        if self._mailbox:
+            settings = replace(self._settings, on_finding=None)
+            reach.send(actor, "leakguard.tune.insider:move_in", trial.trial_id, settings)
 
     def on_result(self, trial: Any, result: dict[str, Any]) -> None:
         from_trial = result.get(KEY)
@@ -117,6 +142,7 @@ class Session:
         metrics = dict.fromkeys(("result_bytes", "result_keys", "history_bytes"), math.nan)
         metrics |= self._fuses["results"](self._measure, trial, result) or {}
         self._pacer.step()
+        self._vigil.end_iteration()
         metrics["driver_rss_bytes"] = known(self._sample.rss_bytes)
         ledger = self._journal.ledger
         # A guard that adds its own count to the result is ahead of its letters.
@@ -153,13 +179,14 @@ class Session:
     def _step_driver(self) -> None:
         self._sample = Sample("driver", self._pid, 0, 0.0)
         reading = self._watcher.step(self._pacer.steps)
-        self._sample = reading.sample
+        self._sample, self._vigil.known = reading.sample, reading.findings
         self._cost.note_sample(reading.sample)
         self._journal.record(reading)
 
     def on_end_of_trial(self, trial: Any) -> None:
         """Tune is not done with the trial yet, so the work waits for the end of its step."""
         self._finished.append(trial)
+        self._oversight.tell(trial.trial_id, None)
 
     def on_step_end(self) -> None:
         while self._finished:
@@ -184,7 +211,8 @@ class Session:
         self._cost.add(trial.trial_id, seconds, private, history[0] if history else 0)
 
     def _tell(self) -> None:
-        self._announcer.update(self.findings)
+        with self._journal.lock:
+            self._announcer.update(self.findings)
 
     def close(self, trials: int) -> None:
         sessions.discard(self)
@@ -192,10 +220,11 @@ class Session:
         self.on_step_end()
         if self._mailbox:
             self._fuses["mail"](self._mailbox.close)
+        self._vigil.close()
+        self._oversight.close()
         self._journal.conclude(self._watcher.finish())
         for fix in self._cost.fixes():
-            line = FixLine("driver", self._pid, fix)
-            self._journal.write("fixes", line)  # type: ignore[arg-type, unused-ignore]
+            self._journal.add(FixLine("driver", self._pid, fix))
         self._journal.close()
         watched = f"{counted(self._pacer.steps, 'result')} of {counted(trials, 'trial')}"
         count = self._trimmer.trimmed

@@ -1,0 +1,48 @@
+"""Carries what timers and node watchers see to the journal that records it."""
+
+from collections.abc import Iterable
+
+import msgspec
+
+from leakguard.bridge.store import Store
+from leakguard.guard.journal import Journal
+from leakguard.guard.watcher import Reading
+from leakguard.records import format
+
+
+class _Parcel(msgspec.Struct, frozen=True):
+    lines: tuple[format.Entry, ...]
+    ended: tuple[tuple[str, int], ...]
+
+
+class Post:
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self._store = Store(address)
+
+    def send(self, lines: Iterable[format.Entry], ended: Iterable[tuple[str, int]] = ()) -> None:
+        """`ended` names processes, with their pids, whose findings now stand as they are."""
+        parcel = _Parcel(tuple(lines), tuple(ended))
+        if parcel.lines or parcel.ended:
+            self._store.push("parcels", parcel)
+
+    def send_reading(self, reading: Reading) -> None:
+        sample = reading.sample
+        findings = format.FindingsLine(sample.process, sample.pid, reading.findings, timed=True)
+        self.send((format.SampleLine(sample), findings))
+
+    def deliver(self, journal: Journal) -> None:
+        for parcel in self._store.drain("parcels", _Parcel):
+            for line in parcel.lines:
+                match line:
+                    case format.FindingsLine(process, pid, findings):
+                        journal.set_findings((process, pid, True), findings)
+                    case format.NoticeLine(text):
+                        journal.notice(text)
+                    case _:
+                        journal.add(line)
+            for process, pid in parcel.ended:
+                journal.retire((process, pid, True))
+
+    def close(self) -> None:
+        self._store.delete()

@@ -1,0 +1,34 @@
+"""This process's place in Ray."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import ray
+from ray._private import worker as _worker
+
+
+@contextmanager
+def connection() -> Iterator[Any]:
+    """Ray's worker, or None where there is none. It cannot be shut down inside the block.
+
+    A timer's call into a worker that is shutting down would end the process, and one that came
+    later would start a new Ray.
+    """
+    with _worker._connect_or_shutdown_lock:
+        yield _worker.global_worker if _worker.global_worker.connected else None
+
+
+def is_driver() -> bool:
+    with connection() as worker:
+        return worker is not None and worker.mode == ray.SCRIPT_MODE
+
+
+def own_actor() -> Any:
+    """The object that this process is the Ray actor of, or None."""
+    worker = _worker.global_worker
+    return worker.actors.get(worker.actor_id) if worker.mode == ray.WORKER_MODE else None
+
+
+def actor_process(class_name: str, actor_id: str) -> str:
+    return f"actor:{class_name}:{actor_id[:8]}"

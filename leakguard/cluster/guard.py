@@ -1,0 +1,64 @@
+"""`ClusterGuard`: the guard around a plain Ray program."""
+
+import time
+from typing import Any
+
+from leakguard.bridge.link import ClusterLink
+from leakguard.bridge.system_config import system_config
+from leakguard.cluster.oversight import Oversight
+from leakguard.failsafe import Fuse
+from leakguard.guard.desk import Desk
+from leakguard.guard.vigil import Rank, Vigil
+from leakguard.records.finding import Finding
+from leakguard.settings import Settings, load_settings
+
+
+class ClusterGuard:
+    """Watches the driver, its actors and Ray's daemons on every node, with no change to them.
+
+    ```
+    with ClusterGuard(output_dir="records"):
+        main()
+    ```
+    """
+
+    def __init__(self, **settings: Any) -> None:
+        self.settings = load_settings(**settings)
+        self._run: _Run | None = None
+
+    def __enter__(self) -> "ClusterGuard":
+        if self.settings.mode != "off" and (self._run is None or self._run.closed):
+            self._run = Fuse("ClusterGuard")(_Run, self.settings)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._run and not self._run.closed:
+            Fuse("the summary")(self._run.close)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Each with its latest verdict, worst first."""
+        return list(self._run.desk.journal.ledger.all()) if self._run else []
+
+
+class _Run:
+    def __init__(self, settings: Settings) -> None:
+        self.closed = False
+        self.desk = Desk(settings, "cluster", None)
+        self._started = time.monotonic()
+        self._oversight = Oversight(settings, self.desk.journal, eager=True)
+        self._vigil = Vigil(
+            "driver",
+            settings,
+            self.desk.journal.record,
+            ray_config=system_config,
+            link=ClusterLink(),
+            has_iterations=False,
+            rank=Rank.VISITOR,
+        )
+
+    def close(self) -> None:
+        self.closed = True
+        self._vigil.close()
+        self._oversight.close()
+        self.desk.close_after(time.monotonic() - self._started)

@@ -1,0 +1,137 @@
+"""The driver's end of the watch on the cluster."""
+
+import os
+import threading
+import time
+import uuid
+from contextlib import suppress
+from typing import Any
+
+import ray
+from msgspec.structs import replace
+from ray.exceptions import RayError
+
+from leakguard.bridge import reach
+from leakguard.bridge.board import Board, Card, Host, TrialNews
+from leakguard.bridge.post import Post
+from leakguard.bridge.worker import connection, is_driver
+from leakguard.cluster.watcher import start_on
+from leakguard.failsafe import Fuse
+from leakguard.guard.journal import Journal
+from leakguard.guard.timer import Timer
+from leakguard.settings import Settings
+
+_SECONDS_BETWEEN_BEATS = 10.0
+_SECONDS_TO_FINISH = 10.0
+_SECONDS_FOR_LOOKS = 6.0
+_RESTARTS = 3
+
+# A job has one overseer, however many guards its driver has.
+_office = threading.Lock()
+
+
+class Oversight:
+    """It waits for Ray to start, and follows it through a shutdown and a new start."""
+
+    def __init__(
+        self, settings: Settings, journal: Journal, eager: bool = False, delay: float = 0.0
+    ) -> None:
+        """With `eager`, each actor is visited as it is made. Nothing starts before `delay`."""
+        self._settings = settings
+        self._journal = journal
+        self._eager = eager
+        self._since = time.time()
+        self._term: _Term | None = None
+        self._lock = threading.RLock()
+        self._fuse = Fuse("the watch on the cluster")
+        self._new_actors = reach.NewActors(self._before_visit) if eager else None
+        if not delay:
+            self._fuse(self._take_office)
+        self._timer = Timer("the watch on the cluster", self._tick, delay or 1.0)
+
+    def tell(self, trial: str, actor: str | None) -> None:
+        """A trial has started in this actor, or with None, has ended."""
+        if _office.locked():
+            self._fuse(lambda: Board().tell(TrialNews(trial, actor, time.time())))
+
+    def close(self) -> None:
+        self._timer.stop()
+        if self._new_actors:
+            self._new_actors.close()
+        with self._lock:
+            self._fuse.blown = True
+            if self._term:
+                Fuse("the last sweep of the cluster")(self._term.finish, self._journal)
+                self._leave_office()
+
+    def _before_visit(self) -> None:
+        self._fuse(self._take_office)
+
+    def _tick(self) -> float:
+        with self._lock:
+            self._fuse(self._take_office)
+            if self._term:
+                self._term.tend(self._journal)
+        return 1.0
+
+    def _take_office(self) -> None:
+        with self._lock, connection():
+            if self._term and not self._term.board.is_connected:
+                self._leave_office()
+            if self._term is None and is_driver() and _office.acquire(blocking=False):
+                try:
+                    self._term = _Term(self._settings, self._eager, self._since)
+                finally:
+                    if self._term is None:
+                        _office.release()
+                if self._eager:
+                    Fuse("reaching the actors that exist")(reach.visit_held)
+
+    def _leave_office(self) -> None:
+        self._term = None
+        _office.release()
+
+
+class _Term:
+    """The watch on one job."""
+
+    def __init__(self, settings: Settings, eager: bool, since: float) -> None:
+        from leakguard.cluster.overseer import LeakguardOverseer
+
+        self.board = Board()
+        self._post = Post(uuid.uuid4().hex)
+        self._host = Host(self._post.address, settings.mode, settings.process_memory_limit, eager)
+        self.board.pin_up(self._host)
+        self._beat_at = time.monotonic()
+        node = ray.get_runtime_context().get_node_id()
+        driver = Card("driver", node, os.getpid(), None, None)
+        self._overseer: Any = start_on(
+            node, LeakguardOverseer, self._post.address, driver, since, max_restarts=_RESTARTS
+        )
+
+    def tend(self, journal: Journal) -> None:
+        self._post.deliver(journal)
+        if time.monotonic() - self._beat_at >= _SECONDS_BETWEEN_BEATS:
+            self._beat_at, self._host = (
+                time.monotonic(),
+                replace(self._host, beat=self._host.beat + 1),
+            )
+            self.board.pin_up(self._host)
+
+    def finish(self, journal: Journal) -> None:
+        if not self.board.is_connected:
+            return
+        self.board.pin_up(replace(self._host, closing=True))
+        deadline = time.monotonic() + _SECONDS_FOR_LOOKS
+        try:
+            ray.get(self._overseer.finish.remote(), timeout=_SECONDS_TO_FINISH)
+        except RayError as error:
+            cause = str(error).strip().splitlines()[-1]
+            journal.notice(f"the last sweep of the cluster is missing. Cause: {cause}")
+        with suppress(RayError):
+            ray.kill(self._overseer)
+        while self.board.is_anyone_looking() and time.monotonic() < deadline:
+            time.sleep(0.2)
+        self._post.deliver(journal)
+        self._post.close()
+        self.board.clear()

@@ -1,0 +1,220 @@
+"""The overseer's picture of a job: its actors, whose they are, and what has outlived whom."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from leakguard.bridge.board import Card, TrialNews, Wanted
+from leakguard.bridge.reach import is_worth_a_visit
+from leakguard.bridge.worker import actor_process
+from leakguard.cluster import internals
+from leakguard.cluster.internals import Actor, Group
+from leakguard.node.left import Left
+from leakguard.node.roster import Member, Tenure
+from leakguard.records import account
+from leakguard.report.units import number
+
+_SECONDS_REMEMBERED = 45.0
+# An actor counts as started once its constructor has returned.
+_SECONDS_IN_CONSTRUCTOR = 30.0
+_SECONDS_BEFORE_VISIT = 5.0
+_MOST_WANTED = 256
+_PARTS = (
+    (("env_runner", "EnvRunner", "RolloutWorker"), account.ENV_RUNNERS),
+    (("learner", "Learner", "RayTrainWorker", "_WrappedExecutable"), account.LEARNERS),
+)
+
+
+@dataclass
+class _Span:
+    trial: str | None
+    start: float
+    end: float | None = None
+
+
+@dataclass
+class _Life:
+    """An actor in one process. A restart begins another."""
+
+    actor: Actor
+    spans: deque[_Span]
+    card: Card | None = None
+    died: float | None = None
+    maker: "tuple[_Life, _Span] | None" = None
+    trial_of_maker: str | None = None
+
+    def process(self, span: _Span) -> str:
+        if span.trial:
+            return f"trial:{span.trial}"
+        return (
+            self.card.process if self.card else actor_process(self.actor.class_name, self.actor.id)
+        )
+
+    def tenure(self, span: _Span) -> Tenure:
+        trial, ends = span.trial or self.trial_of_maker, span.end or self.died
+        return Tenure(self.process(span), trial, self.actor.pid, span.start, ends, bool(self.died))
+
+    def span_at(self, moment: float) -> _Span:
+        return next((span for span in reversed(self.spans) if span.start <= moment), self.spans[0])
+
+
+class Registry:
+    def __init__(self, driver: Card, since: float) -> None:
+        self.actors_seen = 0
+        self._driver = driver
+        self._since = since
+        self._lives: dict[tuple[str, int], _Life] = {}
+        self._latest: dict[str, _Life] = {}
+        self._running: dict[str, _Span] = {}
+        self._groups: dict[str, tuple[Group, tuple[_Life, _Span] | None]] = {}
+
+    def update(
+        self, news: Iterable[Card | TrialNews], groups: set[str], now: float
+    ) -> list[tuple[str, int]]:
+        """Returns the name and pid of each guarded process that has died."""
+        heard = list(news)
+        alive = internals.live_actors()
+        for actor in alive.values():
+            self._life(actor)
+        for item in heard:
+            self._hear(item)
+        ended = []
+        for key, life in list(self._lives.items()):
+            current = alive.get(life.actor.id)
+            if not life.died and (current is None or current.pid != life.actor.pid):
+                life.died = now
+                ended += [(life.card.process, life.card.pid)] if life.card else []
+            if life.died and now - life.died > _SECONDS_REMEMBERED:
+                del self._lives[key]
+                if self._latest.get(key[0]) is life:
+                    del self._latest[key[0]]
+        self._find_makers(groups)
+        return ended
+
+    def _life(self, actor: Actor) -> _Life:
+        if (life := self._lives.get((actor.id, actor.pid))) is None:
+            start = max(self._since, actor.started - _SECONDS_IN_CONSTRUCTOR)
+            life = _Life(actor, deque([_Span(None, start)], maxlen=256))
+            self._lives[actor.id, actor.pid] = self._latest[actor.id] = life
+            self.actors_seen += 1
+        return life
+
+    def _hear(self, news: Card | TrialNews) -> None:
+        life = self._latest.get(news.actor or "")
+        if life is None and news.actor and (actor := internals.actor(news.actor)):
+            life = self._life(actor)  # It came and went between two rounds.
+        if isinstance(news, Card):
+            if life and life.actor.pid == news.pid:
+                life.card = news
+            elif (news.node, news.pid) == (self._driver.node, self._driver.pid):
+                self._driver = news
+            return
+        if span := self._running.pop(news.trial, None):
+            span.end = news.time
+        if life:
+            last = life.spans[-1]
+            if last.trial:
+                last.end = last.end or news.time
+                self._running.pop(last.trial, None)
+                life.spans.append(_Span(None, last.end))
+            life.spans[-1].trial, self._running[news.trial] = news.trial, life.spans[-1]
+
+    def _find_makers(self, groups: set[str]) -> None:
+        by_worker = {life.actor.worker: life for life in self._lives.values()}
+        for life in self._lives.values():
+            if life.maker is None and (maker := by_worker.get(life.actor.owner)):
+                life.maker = maker, maker.span_at(life.actor.started)
+            if life.maker:
+                life.trial_of_maker = life.maker[1].trial or life.maker[0].trial_of_maker
+        before, self._groups = self._groups, {}
+        for group_id in groups:
+            group, made_by = before.get(group_id) or (internals.group(group_id), None)
+            if group is not None:
+                if made_by is None and (maker := self._latest.get(group.creator)):
+                    made_by = maker, maker.span_at(group.created)
+                self._groups[group_id] = group, made_by
+
+    def _users(self) -> Iterator[_Life]:
+        return (life for life in self._lives.values() if not _is_ours(life.actor))
+
+    def members(self) -> dict[str, list[Member]]:
+        """By node."""
+        driver = self._driver
+        members = defaultdict(list)
+        members[driver.node].append(Member(driver.pid, "driver", account.DRIVER, watched=True))
+        for life in self._lives.values():
+            if not life.died:
+                members[life.actor.node].append(_member(life))
+        return members
+
+    def tenures(self, now: float) -> dict[str, list[Tenure]]:
+        """By node."""
+        tenures: dict[str, list[Tenure]] = defaultdict(list)
+        for life in self._users():
+            recent = (s for s in life.spans if now - (s.end or now) <= _SECONDS_REMEMBERED)
+            tenures[life.actor.node] += map(life.tenure, recent)
+        return tenures
+
+    def nodes_in_use(self) -> set[str]:
+        return {life.actor.node for life in self._users() if not life.died}
+
+    def wanted(self, now: float) -> tuple[Wanted, ...]:
+        return tuple(
+            Wanted(life.actor.id, life.actor.pid, life.actor.owner)
+            for life in self._users()
+            if not (life.died or life.card or life.spans[-1].trial)
+            and now - life.actor.started >= _SECONDS_BEFORE_VISIT
+            and is_worth_a_visit(life.actor.module)
+        )[-_MOST_WANTED:]
+
+    def leftovers(self) -> Iterator[Left]:
+        """The actors and placement groups whose makers have ended."""
+        in_use = set()
+        for life in self._users():
+            actor = life.actor
+            if life.died:
+                continue
+            # Ray's own libraries keep a few detached actors for the whole cluster.
+            if life.maker and is_worth_a_visit(actor.module):
+                which = (
+                    f"{_called(actor.name, actor.id)}, pid {actor.pid}{_holding(actor.resources)}"
+                )
+                if left := _left(f"actor {actor.class_name}", which, *life.maker):
+                    yield left
+                    continue
+            in_use.add(actor.group)
+        for group, made_by in self._groups.values():
+            which = f"{_called(group.name, group.id)}{_holding(group.resources)}"
+            if made_by and group.id not in in_use:
+                yield from filter(None, [_left("placement group", which, *made_by)])
+
+
+def _is_ours(actor: Actor) -> bool:
+    return actor.module.startswith("leakguard.cluster.")
+
+
+def _member(life: _Life) -> Member:
+    span, card = life.spans[-1], life.card
+    process = life.process(span)
+    names = f"{process} {life.actor.class_name}"
+    parts = (part for words, part in _PARTS if any(word in names for word in words))
+    part = account.TRIALS if span.trial else next(parts, account.ACTORS)
+    watched = card is not None or span.trial is not None or _is_ours(life.actor)
+    trial = span.trial or life.trial_of_maker
+    return Member(life.actor.pid, process, part, trial, watched, card.threads if card else None)
+
+
+def _left(what: str, which: str, maker: _Life, span: _Span) -> Left | None:
+    owner = maker.tenure(span)
+    if owner.end is None or _is_ours(maker.actor):
+        return None
+    return Left("process", what, which, owner, owner_lives=not maker.died)
+
+
+def _called(name: str, id: str) -> str:
+    return f'the one named "{name}"' if name else f"id {id[:8]}"
+
+
+def _holding(resources: dict[str, float]) -> str:
+    slots = ", ".join(f"{number(amount)} {name}" for name, amount in sorted(resources.items()))
+    return slots and f", which reserves {slots}"

@@ -1,0 +1,207 @@
+"""Watches the process that it lives in by the clock, from a thread of its own.
+
+A process with no iterations is judged here alone. One with iterations has a `Watcher` for them,
+and is judged here only while one iteration goes on and on.
+"""
+
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from enum import IntEnum
+from typing import Protocol
+
+from leakguard.detect import Growth
+from leakguard.failsafe import Fuse
+from leakguard.guard.case import Roots
+from leakguard.guard.outlook import Claim, RayConfig
+from leakguard.guard.pins import PinCase
+from leakguard.guard.room import Room
+from leakguard.guard.stall import Stall
+from leakguard.guard.timer import Timer
+from leakguard.guard.watcher import Reading, Watcher
+from leakguard.probes.process import ProcessProbe
+from leakguard.records.finding import Finding, states
+from leakguard.records.sample import Sample
+from leakguard.report.units import duration
+from leakguard.settings import Settings
+
+TICK = 0.5
+"""Seconds. The iteration of a timed sample counts these."""
+_IDLE_SECONDS = 2.0
+_IDLE_PER_BUSY = 300
+# Ray's own books on calls and objects grow to some tens of MiB in any busy process.
+_LEAST_UNCLAIMED_BYTES = 64 << 20
+
+_vigils: "weakref.WeakSet[Vigil]" = weakref.WeakSet()
+
+
+class Rank(IntEnum):
+    """Of the vigils in one process, only the highest act."""
+
+    VISITOR = 0
+    IN_TRIAL = 1
+    OWN = 2
+    """The user put it there."""
+
+
+class Link(Protocol):
+    """A process's line to the watch on its cluster."""
+
+    def check_in(self, process: str) -> Growth | None:
+        """Returns the growth of what this process pins in the object store."""
+
+
+class Vigil:
+    def __init__(
+        self,
+        process: str,
+        settings: Settings,
+        report: Callable[[Reading], object],
+        *,
+        ray_config: RayConfig | None,
+        link: Link | None,
+        roots: Roots = dict,
+        has_iterations: bool = True,
+        rank: Rank = Rank.OWN,
+        may_outlast: Callable[[], bool] = lambda: True,
+    ) -> None:
+        """`may_outlast` says whether Ray's own growth could go on for ever in this iteration."""
+        self.process = process
+        self.known: tuple[Finding, ...] = ()
+        """The findings of the iterations, which need not be told twice."""
+        self._settings = settings
+        self._report = report
+        self._ray_config = ray_config
+        self._link = link
+        self._roots = roots
+        self._rank = rank
+        self._may_outlast = may_outlast
+        room = Room(settings.process_memory_limit, ray_config)
+        self._stall = Stall(room.free_bytes) if has_iterations else None
+        self._probe = ProcessProbe(process)
+        self._pins = PinCase(roots)
+        self._fuses = Fuse("the link to the cluster's watch"), Fuse("the look at pinned objects")
+        self._watcher: Watcher | None = None
+        self._watched_iteration = 0
+        self._told: tuple[Finding, ...] = ()
+        self._started = time.monotonic()
+        self._report_at = self._cost = self._rise = 0.0
+        self._timer = Timer("the timer", self._tick, TICK)
+        _vigils.add(self)
+
+    @property
+    def is_outranked(self) -> bool:
+        """A guard that the user put in this process speaks for it."""
+        return len(_vigils) > 1 and any(
+            other._rank > self._rank and other._timer.is_alive() for other in list(_vigils)
+        )
+
+    @property
+    def is_looking(self) -> bool:
+        return bool((watcher := self._watcher) and watcher.is_looking)
+
+    def end_iteration(self) -> None:
+        if self._stall:
+            self._stall.end_iteration()
+
+    def abandon(self) -> None:
+        """Ends the timer without waiting for it, as a finalizer must."""
+        self._timer.cancel()
+
+    def close(self, tell: bool = True) -> None:
+        """With `tell`, a look that is under way gives its best answer first."""
+        _vigils.discard(self)
+        if not self._timer.stop():
+            return
+        if not tell or (self._stall and self._stall.iterations != self._watched_iteration):
+            self._drop()
+        if last := self._watcher and self._watcher.finish():
+            self._tell(last, always=self._stall is None)
+        elif self._told and tell:
+            self._tell(Reading(self._sample(), ()))
+        self._watcher = None
+
+    def _tick(self) -> float:
+        if self.is_outranked:
+            self._drop()
+            return _IDLE_SECONDS
+        pinned = self._fuses[0](self._link.check_in, self.process) if self._link else None
+        self._fuses[1](self._pins.step, pinned)
+        started = time.thread_time()
+        if watcher := self._current_watcher():
+            self._tell(watcher.step(self._ticks()))
+        elif self._told or self._pins.finding(self.process):
+            self._tell(Reading(self._sample(), ()))
+        # The lesser of two, so that one look at the heap does not stop the sampling.
+        spent = time.thread_time() - started
+        cost, self._cost = min(spent, self._cost), spent
+        return min(max(TICK, _IDLE_PER_BUSY * cost), 10.0) if watcher else _IDLE_SECONDS
+
+    def _current_watcher(self) -> Watcher | None:
+        if stall := self._stall:
+            if stall.iterations != self._watched_iteration:
+                self._watched_iteration = stall.iterations
+                self._drop()
+            if self._watcher is None and not stall.is_unusual:
+                return None
+        self._watcher = self._watcher or Watcher(
+            self.process,
+            self._settings,
+            ray_config=self._ray_config,
+            roots=self._roots,
+            timed=True,
+            probe=self._probe,
+            is_expected=self._is_expected,
+            revise=self._revise,
+        )
+        return self._watcher
+
+    def _drop(self) -> None:
+        watcher, self._watcher = self._watcher, None
+        if watcher:
+            watcher.close()
+
+    def _ticks(self) -> int:
+        return round((time.monotonic() - self._started) / TICK)
+
+    def _sample(self) -> Sample:
+        return replace(self._probe.sample(self._ticks()), process=self.process)
+
+    def _is_expected(self, growth: Growth, sample: Sample) -> bool:
+        rise = growth.per_iteration * (sample.iteration - growth.since_iteration)
+        if growth.signal == "private_bytes":
+            self._rise = rise
+        return self._stall is not None and self._stall.excuses(growth, rise)
+
+    def _revise(self, claims: list[Claim]) -> Sequence[Claim]:
+        known = {finding.cause for finding in self.known}
+        claims = [claim for claim in claims if claim.finding.cause not in known]
+        if not claims:
+            return claims
+        if self._may_outlast() if self._stall else self._rise >= _LEAST_UNCLAIMED_BYTES:
+            return claims
+        return [claim for claim in claims if not _is_rays_or_nobodys(claim.finding)]
+
+    def _tell(self, reading: Reading, always: bool = False) -> None:
+        findings = tuple(map(self._by_the_clock, reading.findings))
+        if pins := self._pins.finding(self.process):
+            findings += (pins,)
+        age = time.monotonic() - self._started
+        changed = states(findings) != states(self._told)
+        if changed or always or (age >= self._report_at and (findings or not self._stall)):
+            self._report_at = age + (max(2.0, 0.01 * age) if findings else max(5.0, 0.05 * age))
+            self._told = findings
+            self._report(Reading(replace(reading.sample, timed=True), findings))
+
+    def _by_the_clock(self, finding: Finding) -> Finding:
+        finding = finding.per_second(TICK)
+        if self._stall is None:
+            return finding
+        lasted = f"in an iteration that has lasted {duration(self._stall.seconds, None)}"
+        return replace(finding, description=", ".join(filter(None, (finding.description, lasted))))
+
+
+def _is_rays_or_nobodys(finding: Finding) -> bool:
+    unclaimed = finding.owner is None and finding.source is None
+    return finding.signal == "private_bytes" and (unclaimed or finding.owner == "ray")

@@ -1,0 +1,89 @@
+"""Findings on what has outlived its owner."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from leakguard.node.roster import Tenure
+from leakguard.records.finding import LEFT_BEHIND, Finding, Kind
+
+SECONDS_OF_GRACE = 10.0
+"""Ray ends a worker's children a few seconds after it, and some of them tidy up first."""
+FINAL_SECONDS_OF_GRACE = 4.0
+
+OWN_PROCESS = "its own process"
+
+_TRIALS_IN_A_REUSED_ACTOR = 3
+_NAMED = 3
+
+_ADVICE = {
+    "subprocess": "end it where its owner ends: in env.close(), Trainable.cleanup() or a finally "
+    "block. leakguard kills nothing",
+    OWN_PROCESS: "it did not exit when its actor was killed: end it by its pid, and look for a "
+    "thread or a driver call that blocks",
+    "actor": 'call ray.kill() on it when its owner is done, or make it without lifetime="detached"',
+    "placement": "call ray.util.remove_placement_group() on it when its owner is done: until then, "
+    "other trials wait for what it reserves",
+    "/dev/shm": "it takes memory until it is removed, even after the run: call unlink() on it",
+}
+
+
+@dataclass(frozen=True)
+class Left:
+    kind: Kind
+    what: str
+    """The same whichever trial left it."""
+    which: str
+    owner: Tenure
+    is_sure: bool = True
+    bytes_held: int | None = None
+    owner_lives: bool = False
+
+    def in_live_actor(self) -> "Left":
+        return replace(self, owner_lives=True)
+
+
+def findings_on(
+    leftovers: Iterable[Left], now: float, final: bool, node: str | None = None
+) -> tuple[tuple[Finding, ...], bool]:
+    """The findings, and whether something more is still within its time of grace."""
+    groups: dict[tuple[Kind, str], list[Left]] = defaultdict(list)
+    for left in leftovers:
+        groups[left.kind, left.what].append(left)
+    grace = FINAL_SECONDS_OF_GRACE if final else SECONDS_OF_GRACE
+    findings, waiting = [], False
+    for group in groups.values():
+        # A reused actor may keep one for its next trials on purpose.
+        kept = {left.owner.trial for left in group if left.owner_lives}
+        waiting |= final and bool(kept)  # Tune is about to end that actor.
+        if len(kept) < _TRIALS_IN_A_REUSED_ACTOR:
+            group = [left for left in group if not left.owner_lives]
+        due = [left for left in group if now - (left.owner.end or now) >= grace]
+        waiting |= len(due) < len(group) and group[0].what != OWN_PROCESS
+        if due:
+            findings.append(_finding(due, node))
+    return tuple(findings), waiting
+
+
+def _finding(group: list[Left], node: str | None) -> Finding:
+    first = min(group, key=lambda left: (not left.is_sure, left.owner.end))
+    description = ", ".join(left.which for left in group[:_NAMED])
+    if len(group) > _NAMED:
+        description += f" and {len(group) - _NAMED:,} more"
+    if not first.is_sure:
+        description += "; it may instead be from a process that ran at the same time"
+    if first.kind == "gpu":
+        description += "; the bytes are GPU memory"
+    return Finding(
+        first.owner.process,
+        "leak",
+        first.kind,
+        next(advice for start, advice in _ADVICE.items() if first.what.startswith(start)),
+        signal=LEFT_BEHIND,
+        trial=first.owner.trial,
+        node=node,
+        count=len({left.owner.trial or left.owner.process for left in group}),
+        bytes_held=sum(left.bytes_held or 0 for left in group) or None,
+        holder=first.what,
+        description=description,
+    )

@@ -1,0 +1,124 @@
+"""The subprocesses and shared memory that outlive the trial or actor that made them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+from leakguard.node.family import Offspring
+from leakguard.node.left import OWN_PROCESS, Left
+from leakguard.node.roster import Member, Tenure
+from leakguard.probes import traces
+from leakguard.probes.table import Row
+
+_MOST_FILES = 4096
+# They end by themselves when their parent does, or serve the whole job.
+_HELPERS = ("wandb-core", "wandb-xpu", "gpu_stats")
+
+
+@dataclass
+class _Clue:
+    """What is known of who made something."""
+
+    made: float
+    makers: Collection[int]
+    """Empty if it could be any process of the run."""
+    folder: str = ""
+    owner: Tenure | None = None
+    is_sure: bool = True
+
+    def settle(self, tenures: Sequence[Tenure]) -> Tenure | None:
+        """Its owner, once all who could be that have ended."""
+        suspects = [t for t in tenures if t.trial and f"_{t.trial}_" in self.folder]
+        if self.makers:
+            suspects = [t for t in suspects if t.pid in self.makers]
+        suspects = suspects or [
+            tenure
+            for tenure in tenures
+            if (not self.makers or tenure.pid in self.makers)
+            and tenure.start <= self.made <= (tenure.end or self.made)
+        ]
+        if self.owner is None and suspects and all(tenure.end for tenure in suspects):
+            self.owner = max(suspects, key=lambda tenure: tenure.end or 0)
+            self.is_sure = len({tenure.trial or tenure.process for tenure in suspects}) == 1
+        return self.owner
+
+
+class Leftovers:
+    def __init__(self) -> None:
+        self._processes: dict[int, _Clue] = {}
+        self._files: dict[str, _Clue] = {}
+        self._entries: set[str] | None = None
+        self._cpu: dict[int, float] = {}
+
+    def step(
+        self,
+        rows: dict[int, Row],
+        members: dict[int, Member],
+        offspring: dict[int, Offspring],
+        tenures: Sequence[Tenure],
+    ) -> list[tuple[Left, int | None]]:
+        """Each with the pid of the process that it is, whose sizes the caller knows."""
+        self._processes = {
+            pid: self._processes.get(pid)
+            or _Clue(each.row.started, [each.maker] if each.maker else [], each.folder)
+            for pid, each in offspring.items()
+        }
+        self._note_new_files(rows, members)
+        if not (self._processes or self._files or tenures):
+            return []
+        by_pid: dict[int, list[Tenure]] = defaultdict(list)
+        for each in tenures:
+            by_pid[each.pid].append(each)
+
+        def owner(clue: _Clue) -> Tenure | None:
+            near = [each for pid in clue.makers for each in by_pid.get(pid, ())]
+            return clue.owner or clue.settle(near if clue.makers else tenures)
+
+        found: list[tuple[Left, int | None]] = []
+        for pid, clue in self._processes.items():
+            if (tenure := owner(clue)) and (name := rows[pid].name) not in _HELPERS:
+                left = Left("process", f"subprocess {name}", f"pid {pid}", tenure, clue.is_sure)
+                found.append((_in_reused_actor(left, rows), pid))
+        for tenure in (each for each in tenures if each.exited):
+            if (row := rows.get(tenure.pid)) and row.started <= (tenure.end or 0):
+                found.append((Left("process", OWN_PROCESS, f"pid {row.pid}", tenure), row.pid))
+        ended = {name: tenure for name, clue in self._files.items() if (tenure := owner(clue))}
+        return found + [(_in_reused_actor(left, rows), None) for left in self._left_files(ended)]
+
+    def _left_files(self, ended: dict[str, Tenure]) -> Iterable[Left]:
+        for name, tenure in ended.items():
+            if entry := traces.shm_entry(name):
+                # The part of the name that is the same in each trial.
+                stem = re.match(r"(psm|torch|sem)[_.]|[^\d]*", name)
+                pattern = name if stem is None or stem[0] == name else f"{stem[0]}*"
+                what, sure = f"{traces.SHM}/{pattern}", self._files[name].is_sure
+                yield Left("descriptor", what, f"{traces.SHM}/{name}", tenure, sure, entry[0])
+
+    def _note_new_files(self, rows: dict[int, Row], members: dict[int, Member]) -> None:
+        """Every program on the node can write there, so a file counts only if it is surely ours."""
+        entries, earlier = traces.shm_entries(), self._entries
+        cpu, before = {pid: row.cpu_seconds for pid, row in rows.items()}, self._cpu
+        self._entries, self._cpu = entries, cpu
+        self._files = {name: clue for name, clue in self._files.items() if name in entries}
+        new = entries - (earlier or set())
+        if not new or len(self._files) >= _MOST_FILES:
+            return
+        active = [pid for pid, seconds in cpu.items() if seconds != before.get(pid, seconds)]
+        users = {pid: traces.shm_in_use(pid) & new for pid in {*active, *members}}
+        others_ran = earlier is None or any(
+            pid not in members and traces.is_our_users(pid)
+            for pid in (*active, *(rows.keys() - before.keys()))
+        )
+        for name in new:
+            pids = [pid for pid, names in users.items() if name in names]
+            if (entry := traces.shm_entry(name)) is None or any(pid not in members for pid in pids):
+                continue
+            if pids or not others_ran:
+                self._files[name] = _Clue(entry[1], {members[pid].maker or pid for pid in pids})
+
+
+def _in_reused_actor(left: Left, rows: dict[int, Row]) -> Left:
+    row = rows.get(left.owner.pid)
+    lives = row is not None and row.started <= (left.owner.end or 0)
+    return left.in_live_actor() if lives else left

@@ -1,0 +1,102 @@
+"""What another process shows of where it came from, and of the shared memory that it uses.
+
+Each reading is empty where the process has ended or is not ours to read.
+"""
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+
+import psutil
+
+SHM = "/dev/shm"
+WORKER_VARIABLE = "STARTED_BY_RAY_WORKER"
+"""A guard sets it to its actor's pid, so that any process that the actor starts carries it."""
+
+_WORKER_LOG = re.compile(r"/worker-[0-9a-f]+-[0-9a-f]+-(\d+)\.(?:out|err)$")
+_MOST_FILES_IN_A_FOLDER = 1000
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a process inherits, and keeps when it is orphaned."""
+
+    variables: dict[str, str] = field(default_factory=dict)
+    folder: str = ""
+    worker: int | None = None
+    """The Ray worker that it names, or whose log it writes to."""
+
+
+def command_of(pid: int) -> str:
+    with suppress(psutil.Error, OSError):
+        return " ".join(psutil.Process(pid).cmdline())
+    return ""
+
+
+def origin_of(pid: int) -> Origin:
+    with suppress(psutil.Error, OSError):
+        process = psutil.Process(pid)
+        logs = (_WORKER_LOG.search(_link(f"/proc/{pid}/fd/{number}")) for number in (1, 2))
+        variables = process.environ()
+        named = (variables.get(WORKER_VARIABLE, ""), *(match[1] for match in logs if match))
+        return Origin(variables, process.cwd(), next(map(int, filter(str.isdecimal, named)), None))
+    return Origin()
+
+
+def is_our_users(pid: int) -> bool:
+    """Whether it is a program of this user, and not a thread of the kernel or another's."""
+    with suppress(psutil.Error, OSError):
+        process = psutil.Process(pid)
+        return process.uids().effective == os.geteuid() and bool(process.cmdline())
+    return False
+
+
+def shm_entries() -> set[str]:
+    with suppress(OSError):
+        return set(os.listdir(SHM))
+    return set()
+
+
+def shm_entry(name: str) -> tuple[int, float] | None:
+    """The bytes of one of our own files or folders in /dev/shm, and when it last changed."""
+    path = Path(SHM, name)
+    with suppress(OSError):
+        if (status := path.lstat()).st_uid == os.geteuid():
+            inside = islice(path.rglob("*"), _MOST_FILES_IN_A_FOLDER) if path.is_dir() else ()
+            blocks = status.st_blocks + sum(each.lstat().st_blocks for each in inside)
+            return 512 * blocks, status.st_mtime
+    return None
+
+
+def shm_in_use(pid: int) -> set[str]:
+    """The entries of /dev/shm that it has open or mapped."""
+    paths = list(_open_files(pid).values())
+    with suppress(OSError):
+        maps = Path(f"/proc/{pid}/maps").read_text(errors="surrogateescape")
+        paths += re.findall(f" ({SHM}/.*)", maps)
+    return {path.split("/")[3] for path in paths if path.startswith(f"{SHM}/")}
+
+
+def store_resident_bytes(raylet: int) -> int | None:
+    """The pages of the object store that were ever touched. They stay in memory when freed."""
+    with suppress(OSError):
+        for descriptor, path in _open_files(raylet).items():
+            if path.startswith(f"{SHM}/plasma"):
+                return 512 * os.stat(descriptor).st_blocks
+    return None
+
+
+def _open_files(pid: int) -> dict[str, str]:
+    with suppress(OSError):
+        descriptors = (f"/proc/{pid}/fd/{number}" for number in os.listdir(f"/proc/{pid}/fd"))
+        return {descriptor: _link(descriptor) for descriptor in descriptors}
+    return {}
+
+
+def _link(path: str) -> str:
+    with suppress(OSError):
+        return os.readlink(path)
+    return ""

@@ -1,0 +1,40 @@
+"""Workers that share the store's pages, one of them with forked children and many threads.
+
+Prints the sum of PSS over the run's processes, as psutil reads it.
+"""
+
+import multiprocessing
+import os
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import ray
+
+from leakguard.bridge.embedded import embedded_ray
+from leakguard.cluster import ClusterGuard
+
+MIB = 1 << 20
+
+
+@ray.remote(num_cpus=0)
+class Worker:
+    def read(self, batch):
+        return int(batch.sum())
+
+    def fork(self):
+        self.table = np.ones(150 * MIB, np.uint8)
+        self.pool = multiprocessing.get_context("fork").Pool(2)
+
+
+os.environ["OMP_NUM_THREADS"] = str(2 * os.cpu_count())
+with embedded_ray(num_cpus=1), ClusterGuard(output_dir="records"):
+    workers = [Worker.remote() for _ in range(3)]
+    batch = ray.put(np.ones(200 * MIB, np.uint8))
+    ray.get([workers[0].fork.remote(), *(worker.read.remote(batch) for worker in workers)])
+    while not any("notice" in path.read_text() for path in Path("records").glob("*.jsonl")):
+        time.sleep(0.2)
+    time.sleep(2)
+    run = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    print(sum(each.memory_full_info().pss for each in run if each.status() != "zombie"))

@@ -1,0 +1,91 @@
+"""Plain trainables, watched from inside with nothing but the callback."""
+
+import os
+import signal
+import subprocess
+
+import numpy as np
+import pytest
+import ray
+from ray import tune
+from ray.util.placement_group import placement_group, remove_placement_group
+
+from leakguard.tune import TuneLeakGuard
+from tests.support import MIB, findings, ours
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+
+def run(trainable, folder, **arguments):
+    guard = TuneLeakGuard()
+    analysis = tune.run(
+        trainable, callbacks=[guard], storage_path=str(folder), verbose=0, **arguments
+    )
+    assert {each.cause for each in findings(folder)} == {each.cause for each in guard.findings}
+    return analysis, guard.findings
+
+
+def test_a_function_that_leaks(tmp_path):
+    def train(config):
+        batches = []
+        for step in range(45):
+            batches.append(np.ones(2 * MIB, np.uint8))
+            tune.report({"step": step})
+
+    analysis, (finding,) = run(train, tmp_path)
+    assert finding.process == f"trial:{analysis.trials[0].trial_id}"
+    assert (finding.verdict, finding.holder) == ("leak", "batches")
+    assert finding.source_text == "batches.append(np.ones(2 * MIB, np.uint8))"
+    assert finding.bytes_per_iteration == pytest.approx(2 * MIB, rel=0.2)
+
+
+def test_a_class_that_leaks(tmp_path):
+    class Trainer(tune.Trainable):
+        def setup(self, config):
+            self.log = {}
+
+        def step(self):
+            self.log[self.iteration] = np.ones(2 * MIB, np.uint8)
+            return {"own": sorted(name for name in vars(self) if not name.startswith("_"))}
+
+    analysis, (finding,) = run(Trainer, tmp_path, stop={"training_iteration": 45})
+    assert (finding.verdict, finding.holder) == ("leak", "self.log")
+    assert analysis.trials[0].last_result["own"] == ["config", "log"]
+
+
+@pytest.mark.parametrize("keeps", [True, False])
+def test_short_trials_in_a_reused_actor(keeps, tmp_path, capsys):
+    class Models:
+        loaded = []  # noqa: RUF012
+
+    def train(config):
+        model = np.ones(3 * MIB, np.uint8)
+        if keeps:
+            Models.loaded.append(model)
+        return {"size": model.size}
+
+    options = {"num_samples": 36, "reuse_actors": True, "max_concurrent_trials": 1}
+    _, found = run(train, tmp_path, **options)
+    assert [each.holder.endswith("Models.loaded") for each in found] == [True] * keeps
+    assert all("reused actor" in each.advice for each in found)
+    assert len(ours(capsys.readouterr().err)) == 1 + keeps
+
+
+def test_what_trials_leave_behind_is_one_finding_for_each_sort(tmp_path):
+    def train(config):
+        launch = "setsid sleep 100 >/dev/null 2>&1 & echo $!"
+        pid = int(subprocess.check_output(launch, shell=True))
+        group = placement_group([{"CPU": 1}], name=f"{tmp_path.name}-{pid}")
+        ray.get(group.ready())
+        return {"simulator": pid}
+
+    analysis, found = run(train, tmp_path, num_samples=2)
+    for trial in analysis.trials:
+        pid = trial.last_result["simulator"]
+        os.kill(pid, signal.SIGKILL)
+        remove_placement_group(ray.util.get_placement_group(f"{tmp_path.name}-{pid}"))
+    assert {(each.holder, each.kind, each.count) for each in found} == {
+        ("subprocess sleep", "process", 2),
+        ("placement group", "process", 2),
+    }
+    assert {each.process for each in found} <= {f"trial:{t.trial_id}" for t in analysis.trials}
