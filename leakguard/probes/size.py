@@ -148,6 +148,8 @@ def _array_bytes(value: Any) -> int | None:
 
 
 def _join(path: Path, key: object) -> Path:
+    if type(key) is str and key.isascii():
+        return (*path, key[:80])
     name = (
         str(key)[:80].encode(errors="replace").decode()
         if type(key) in _ATOMS

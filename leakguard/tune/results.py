@@ -1,6 +1,5 @@
 """Measures and judges the results of one trial."""
 
-import heapq
 from collections.abc import Mapping
 from dataclasses import replace
 from operator import itemgetter
@@ -14,6 +13,7 @@ from leakguard.records.sample import ResultSample
 
 _LARGEST = 3
 _REMEMBERED = 64
+_SIZE = itemgetter(1)
 _WINDOWED = frozenset(("hist_stats", "custom_metrics", "episode_media"))
 
 
@@ -41,9 +41,9 @@ class ResultWatch:
         self._keys.add(self._count, seconds, max(size.keys, metrics))
         findings = self._findings(size, history, windowed > 0)
         if self._count & (self._count - 1) == 0:
-            kept = replace(size, values=_top(size.values), widths=_top(size.widths))
-            self._earlier = [*self._earlier[-1:], kept]
-        largest = tuple(("/".join(path), n) for path, n in _top(size.values, _LARGEST).items())
+            self._earlier = [*self._earlier[-1:], _abridged(size)]
+        ranked = sorted(size.values.items(), key=_SIZE, reverse=True)
+        largest = tuple([("/".join(path), n) for path, n in ranked[:_LARGEST]])
         sample = ResultSample(
             self.process, self._count, size.bytes, size.keys, history_bytes, largest, size.partial
         )
@@ -107,6 +107,8 @@ class ResultWatch:
 
 def _bytes_in_filling_window(result: Mapping[Any, Any], size: Size) -> int:
     """RLlib's old stack reports lists that grow until they hold its smoothing window."""
+    if "env_runners" not in result:
+        return 0
     try:
         episodes = len(result["env_runners"]["hist_stats"]["episode_reward"])
         filling = episodes < result["config"]["metrics_num_episodes_for_smoothing"]
@@ -115,13 +117,19 @@ def _bytes_in_filling_window(result: Mapping[Any, Any], size: Size) -> int:
     return sum(n for path, n in size.values.items() if _WINDOWED & set(path)) if filling else 0
 
 
-def _top(sizes: dict[Path, int], count: int = _REMEMBERED) -> dict[Path, int]:
-    return dict(heapq.nlargest(count, sizes.items(), key=itemgetter(1)))
+def _abridged(size: Size) -> Size:
+    if max(len(size.values), len(size.widths)) <= _REMEMBERED:
+        return size
+    return replace(size, values=_top(size.values), widths=_top(size.widths))
+
+
+def _top(sizes: dict[Path, int]) -> dict[Path, int]:
+    return dict(sorted(sizes.items(), key=_SIZE, reverse=True)[:_REMEMBERED])
 
 
 def _grew_most(earlier: dict[Path, int], now: dict[Path, int]) -> tuple[Path, int]:
     gains = ((path, size - earlier.get(path, 0)) for path, size in now.items())
-    return max(gains, key=itemgetter(1), default=((), 0))
+    return max(gains, key=_SIZE, default=((), 0))
 
 
 def _holder(path: Path) -> str:

@@ -44,6 +44,11 @@ def rig(tmp_path, monkeypatch):
         each.close()
 
 
+def complaints(caplog):
+    """A replayed trial has no actor to be watched from."""
+    return [line for line in ours(caplog.text) if "from inside" not in line]
+
+
 def growth_and_spike(rig, work, times):
     """Python's bytes for each call of `work`, and what a snapshot then takes on top."""
     work(0)
@@ -185,7 +190,7 @@ def test_all_that_tune_keeps_and_saves_is_the_same(rig, caplog, without_leakguar
         assert sum(not away_of(each) for each in entries) == (not trial.is_finished())
     assert saved(guarded) == saved(bare)
     assert everything(guarded.trials) == everything(bare.trials)
-    assert not ours(caplog.text)
+    assert not complaints(caplog)
 
     load = (
         "import sys; from ray.tune import ExperimentAnalysis as A; "
@@ -251,5 +256,5 @@ def test_the_fix_turns_itself_off_and_loses_nothing(rig, monkeypatch, caplog, fa
     bare, guarded = eventful(rig("off")), eventful(rig("fix"))
     assert saved(guarded) == saved(bare)
     assert everything(guarded.trials) == everything(bare.trials)
-    (message,) = ours(caplog.text)
+    (message,) = complaints(caplog)
     assert "trimming the history of finished trials is now off" in message

@@ -1,12 +1,11 @@
 """A trial's checkpoint manager, which holds the whole result of every checkpoint that it keeps."""
 
 import io
-import operator
 import os
 import pickle
 import re
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
@@ -68,14 +67,16 @@ def _remembering_scores(base: Any) -> type:
     return type(base.__name__, (base,), members)
 
 
-class _Call:
-    """Is unpickled as the value of the call."""
+class _Pickled:
+    """Is unpickled as the value that its bytes are a pickle of."""
 
-    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
-        self._reduced = function, arguments
+    __slots__ = ("_data",)
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._reduced
+        return pickle.loads, (self._data,)
 
 
 def pickled_in_pieces(manager: Any) -> Iterator[bytes]:
@@ -93,10 +94,10 @@ def pickled_in_pieces(manager: Any) -> Iterator[bytes]:
         def reducer_override(self, value: Any) -> Any:
             if id(value) not in entries or (away := away_of(value)) is None:
                 return super().reducer_override(value)
-            result = _Call(pickle.loads, mark + struct.pack("I", len(shelved)))
+            result = _Pickled(mark + struct.pack("I", len(shelved)))
             shelved.append(away)
-            state = _Call(operator.or_, present_state(value), result)
-            return object.__new__, (type(value).__base__,), state
+            # Pickle sets the attributes in both halves of such a state.
+            return object.__new__, (type(value).__base__,), (present_state(value), result)
 
     entries = set(map(id, _entries(manager)))
     if not any(map(away_of, _entries(manager))):
