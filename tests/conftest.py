@@ -16,6 +16,18 @@ def _no_settings_from_outside(monkeypatch):
         monkeypatch.delenv(name)
 
 
+@pytest.fixture(autouse=True)
+def _no_report_unless_asked(request, monkeypatch):
+    """Drawing one takes seconds, and nearly every test's run has findings."""
+    if "report" not in request.fixturenames:
+        monkeypatch.setattr("leakguard.report.page.write_report", lambda folder: folder.path)
+
+
+@pytest.fixture
+def report():
+    """Runs in this process write their reports."""
+
+
 @pytest.fixture(scope="session")
 def local_only():
     """For tests whose subprocesses start Ray or wandb."""

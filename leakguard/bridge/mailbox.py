@@ -5,11 +5,12 @@ result. Printing in the trial cannot either: one cause in many trials must be on
 """
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import msgspec
 
 from leakguard.bridge.store import Store
+from leakguard.guard.course import Past
 from leakguard.records.finding import Finding
 
 
@@ -27,6 +28,13 @@ class Letter(msgspec.Struct, frozen=True):
     findings: tuple[Finding, ...]
     iterations: int | None
     """Zero until the guard closes. None from one that the user did not put in the trial."""
+
+
+class Move(msgspec.Struct, frozen=True):
+    """A trial's request for a fresh process."""
+
+    resume: bool
+    """At once, from the checkpoint that is on its way. Otherwise its actor is just not reused."""
 
 
 class Mailbox:
@@ -49,6 +57,21 @@ class Mailbox:
 
     def send(self, letter: Letter) -> None:
         self._store.push("letters", letter)
+
+    def ask_to_move(self, trial: str, move: Move, pasts: Mapping[str, Past]) -> None:
+        if pasts:
+            self._store.put(f"pasts/{trial}", self.pasts(trial) | dict(pasts))
+        self._store.put(f"moves/{trial}/", move)
+
+    def move(self, trial: str) -> Move | None:
+        return self._store.get(f"moves/{trial}/", Move)
+
+    def forget_move(self, trial: str) -> None:
+        self._store.delete(f"moves/{trial}/")
+
+    def pasts(self, trial: str) -> dict[str, Past]:
+        """What the trial's processes handed on when it was moved, by their names."""
+        return self._store.get(f"pasts/{trial}", dict[str, Past]) or {}
 
     def claim(self, topic: str) -> bool:
         """True for the first of the experiment's trials to ask. For when no driver listens."""

@@ -2,11 +2,13 @@
 
 import re
 import uuid
+from collections.abc import Mapping
 from typing import Any
 
-from leakguard.bridge.mailbox import Letter, Mailbox
+from leakguard.bridge.mailbox import Letter, Mailbox, Move
 from leakguard.bridge.storage import stored_folder
 from leakguard.bridge.worker import own_actor
+from leakguard.guard.course import Past
 from leakguard.records.finding import Finding
 from leakguard.records.folder import folder_at
 
@@ -31,6 +33,7 @@ class TrialLink:
         self._sender = uuid.uuid4().hex
         self._mailbox = Mailbox(storage.experiment_fs_path)
         self._listener = listener = self._mailbox.listener()
+        self.has_driver = listener is not None
         self.ignore = listener.ignore if listener else ()
         self.folder = (
             folder_at(listener.output_dir)
@@ -42,6 +45,14 @@ class TrialLink:
         if self._listener:
             count = None if self._was_sent else iterations
             self._mailbox.send(Letter(self.key, self._sender, findings, count))
+
+    def ask_to_move(self, resume: bool, pasts: Mapping[str, Past]) -> bool:
+        if self._listener:
+            self._mailbox.ask_to_move(self.key, Move(resume), pasts)
+        return self._listener is not None
+
+    def pasts(self) -> dict[str, Past]:
+        return self._mailbox.pasts(self.key)
 
     def may_print(self, topic: str) -> bool:
         """Ray forwards a trial's output to the driver, so only one trial prints each message."""

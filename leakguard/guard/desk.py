@@ -8,7 +8,8 @@ from leakguard.records.finding import Finding
 from leakguard.records.folder import Folder, folder_at
 from leakguard.records.sample import READINGS_TO_TELL
 from leakguard.report.announcer import Announcer
-from leakguard.report.text import say, summary
+from leakguard.report.closing import closing_note, write_page
+from leakguard.report.text import printable, say, summary
 from leakguard.report.units import counted, duration
 from leakguard.settings import Settings
 
@@ -21,6 +22,8 @@ class Trial(Protocol):
     name: str
     folder: Folder
     ignore: tuple[str, ...]
+    has_driver: bool
+    """A `TuneLeakGuard` listens."""
 
     def send(self, findings: tuple[Finding, ...], iterations: int) -> None: ...
 
@@ -50,10 +53,19 @@ class Desk:
             self._trial.send(findings, 0)
         self._announcer.update(findings)
 
+    def report_now(self) -> None:
+        """For a process that may be killed soon."""
+        self.journal.flush()
+        if location := write_page(self.journal.folder):
+            say(f"leakguard: the report so far is in {printable(location)}")
+
     def close(self, iterations: int) -> None:
         self.journal.close()
         if self._trial:
-            self._trial.send(self.journal.ledger.all(), iterations)
+            findings = self.journal.ledger.all()
+            self._trial.send(findings, iterations)
+            if not self._trial.has_driver:
+                closing_note(self.journal.folder, findings)
         elif iterations or self.journal.ledger.all():
             self._sum_up(counted(iterations, "iteration"), iterations >= READINGS_TO_TELL)
 
@@ -64,4 +76,4 @@ class Desk:
 
     def _sum_up(self, watched: str, enough: bool) -> None:
         findings = self.journal.ledger.all()
-        say(summary(findings, watched, enough, self.journal.where(findings)))
+        say(summary(findings, watched, enough, closing_note(self.journal.folder, findings)))

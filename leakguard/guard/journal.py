@@ -124,11 +124,11 @@ class Journal:
         if self._writer:
             self._writer.close()
 
-    def where(self, findings: tuple[Finding, ...]) -> str:
-        """For the summary of a run with an alarm: where its records are."""
-        if not self.folder or not any(finding.alarming for finding in findings):
-            return ""
-        return f"Records: {self.folder.path.removesuffix('/leakguard')}"
+    def flush(self) -> None:
+        with self.lock:
+            self._write_findings()
+        if self._writer:
+            self._writer.flush()
 
     def _write_findings(self) -> None:
         self._written_at = time.monotonic()

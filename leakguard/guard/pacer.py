@@ -13,7 +13,10 @@ class Pacer:
     """Every step is sampled at first. Later ones are sampled as often as 0.5% of the time allows,
     and in any case a few dozen times while the count of steps doubles."""
 
-    def __init__(self, sample: Callable[[], object]) -> None:
+    def __init__(self, sample: Callable[[], object], sparing: bool = False) -> None:
+        """`sparing` is for steps that are others' iterations: it takes a tenth of that time."""
+        self._free_steps = 0 if sparing else FREE_STEPS
+        self._idle_per_busy = _IDLE_PER_BUSY * (10 if sparing else 1)
         self.steps = 0
         self._sample = sample
         self._sampling = threading.Lock()
@@ -36,6 +39,6 @@ class Pacer:
         ended = time.monotonic()
         # The lesser of two, so that one look at the heap does not stop the sampling.
         cost, self._cost = min(ended - started, self._cost), ended - started
-        if self.steps >= FREE_STEPS:
+        if self.steps >= self._free_steps:
             self._next_step = self.steps * 2 ** (1 / _SAMPLES_A_DOUBLING)
-            self._next_time = ended + min(_IDLE_PER_BUSY * cost, 5.0)
+            self._next_time = ended + min(self._idle_per_busy * cost, 5.0)

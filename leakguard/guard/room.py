@@ -1,5 +1,6 @@
 """How far this process is from its limits."""
 
+import time
 from functools import cache, partial
 
 from leakguard.failsafe import Fuse
@@ -8,6 +9,9 @@ from leakguard.probes.limits import read_limits
 from leakguard.probes.process import read_memory
 from leakguard.records.limit import Limit
 
+_NOTABLE_GAIN = 4 << 20
+_IDLE_PER_BUSY = 100
+
 
 class Room:
     def __init__(self, process_memory_limit: int | None, ray_config: RayConfig | None) -> None:
@@ -15,8 +19,11 @@ class Room:
         self._ray_config = (
             cache(partial(Fuse("reading Ray's config"), ray_config)) if ray_config else None
         )
+        self._bytes_then: int | None = None
+        self._due = 0.0
 
     def limits(self, private_bytes: int | None) -> tuple[Limit, ...]:
+        """Without `private_bytes`, only those that it shares with other processes."""
         return read_limits(
             self._process_memory_limit,
             private_bytes,
@@ -27,3 +34,14 @@ class Room:
     def free_bytes(self) -> int | None:
         limits = self.limits(read_memory().private_bytes)
         return min((limit.free_bytes for limit in limits), default=None)
+
+    def shared_if_growing(self, private_bytes: int, leaking: bool) -> tuple[Limit, ...]:
+        """They take a millisecond to read, which a process that does not grow is spared."""
+        self._bytes_then = self._bytes_then or private_bytes
+        grown = private_bytes - self._bytes_then >= _NOTABLE_GAIN
+        if not grown and not (leaking and time.monotonic() >= self._due):
+            return ()
+        started = time.thread_time()
+        limits, self._bytes_then = self.limits(None), private_bytes
+        self._due = time.monotonic() + _IDLE_PER_BUSY * (time.thread_time() - started)
+        return limits

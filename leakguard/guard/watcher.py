@@ -10,8 +10,11 @@ from leakguard.failsafe import Fuse
 from leakguard.guard.case import MEMORY, Case, Looks, Roots
 from leakguard.guard.graph_watch import GraphWatch
 from leakguard.guard.outlook import Claim, Outlook, RayConfig
+from leakguard.guard.room import Room
+from leakguard.guard.treatment import Treatments
 from leakguard.probes.process import ProcessProbe
 from leakguard.records.finding import Finding
+from leakguard.records.limit import Limit
 from leakguard.records.sample import Sample
 from leakguard.settings import Settings
 
@@ -23,6 +26,8 @@ _MAX_SETTLED = 32
 class Reading:
     sample: Sample
     findings: tuple[Finding, ...]
+    limits: tuple[Limit, ...] = ()
+    """Those that it shares with others. They are read only now and then, while it grows."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,10 @@ class Watcher:
         self._gross_judge: ProcessJudge | None = None
         self._looks = Looks(roots)
         self._outlook = Outlook(settings.process_memory_limit, ray_config)
+        self._room = Room(None, ray_config)
+        self._treatments = Treatments()
+        self._settings = settings
+        self._treatment_fuse = Fuse("collecting and trimming")
         self._cases: dict[str, Case] = {}
         self._recent: deque[Sample] = deque(maxlen=16)
         self._findings: dict[str, Finding] = {}
@@ -81,14 +90,21 @@ class Watcher:
 
     def step(self, iteration: int) -> Reading:
         self._graphs.step(before_first_cut=self._start_afresh)
+        settled = self._treatment_fuse(self._treatments.step, iteration) is not False
         sample = self._probe.sample(iteration)
         if sample.process != self.process:
             sample = replace(sample, process=self.process)
         self._recent.append(sample)
-        self._verdict_fuse(self._examine, sample)
+        if settled:
+            self._verdict_fuse(self._examine, sample)
         if self._verdict_fuse.blown:
             self._close_cases()
-        return Reading(sample, tuple(self._findings.values()))
+        findings = tuple(self._findings.values())
+        leaking = any(finding.alarming for finding in findings)
+        limits = self._forecast_fuse(
+            self._room.shared_if_growing, sample.private_bytes or 0, leaking
+        )
+        return Reading(sample, findings, limits or ())
 
     def finish(self) -> Reading | None:
         """Ends the watch. A look that is under way gives its best answer first."""
@@ -156,7 +172,7 @@ class Watcher:
             self._cases.popitem()[1].close()
 
     def _update_findings(self, sample: Sample) -> None:
-        claims = self._revise(self._claims(sample))
+        claims = self._treat(self._revise(self._claims(sample)), sample.iteration)
         if not claims and not self._findings:
             return
         findings = self._forecast_fuse(self._outlook.apply, claims, sample.private_bytes)
@@ -168,6 +184,20 @@ class Watcher:
         # A leak that stops is withdrawn. What has reached its ceiling still holds that memory.
         full = [finding for finding in before.values() if finding.verdict == "bounded"]
         self._findings |= {finding.cause: finding.at_rest() for finding in full[:_MAX_SETTLED]}
+
+    def _treat(self, claims: Sequence[Claim], iteration: int) -> list[Claim]:
+        fixes = self._settings.mode == "fix"
+        allowed = [claim for claim in claims if fixes and not self._settings.ignores(claim.finding)]
+        if (
+            allowed
+            and not self._treatment_fuse.blown
+            and self._treatments.start(allowed, iteration)
+        ):
+            if len(claims) == 1:
+                self._start_afresh()
+            for judge in self._judges():
+                judge.disturb()
+        return list(claims) if self._treatment_fuse.blown else self._treatments.amend(claims)
 
     def _claims(self, sample: Sample) -> list[Claim]:
         claims = []

@@ -10,6 +10,8 @@ import psutil
 from leakguard.probes.cgroups import limited_cgroups, read_cgroup, read_table
 from leakguard.records.limit import Limit
 
+PROCESS_LIMIT = "process_memory_limit"
+
 _NODE = "node"
 _RAY_DEFAULTS = {
     "memory_monitor_refresh_ms": 250,
@@ -40,7 +42,7 @@ def read_limits(
     limits = []
     if process_memory_limit is not None and private_bytes is not None:
         scope = f"process:{os.getpid()}"
-        limits.append(Limit("process_memory_limit", process_memory_limit, private_bytes, scope))
+        limits.append(Limit(PROCESS_LIMIT, process_memory_limit, private_bytes, scope))
     from_proc = _node_from_proc(root)
     node = from_proc or _node_from_psutil()
     for path, cgroup in limited_cgroups(root):

@@ -1,5 +1,7 @@
 """The lines of a record file. `docs/records.md` describes the format."""
 
+import json
+
 import msgspec
 
 from leakguard.records.account import Account
@@ -72,4 +74,8 @@ decode = msgspec.json.Decoder(Line).decode
 
 
 def encode(line: Line) -> bytes:
-    return _ENCODER.encode(line) + b"\n"
+    try:
+        return _ENCODER.encode(line) + b"\n"
+    except UnicodeEncodeError:  # A name from the file system can hold lone surrogates.
+        text = json.dumps(msgspec.to_builtins(line), ensure_ascii=False)
+        return text.encode(errors="replace") + b"\n"

@@ -13,9 +13,16 @@ def merge(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     worst: dict[str, Finding] = {}
     counts: dict[str, int] = {}
     for finding in sorted(findings, key=severity):
-        worst.setdefault(finding.cause, finding)
+        first = worst.setdefault(finding.cause, finding)
+        if finding.verdict == first.verdict and _progress(finding) > _progress(first):
+            worst[finding.cause] = replace(first, fixes=finding.fixes)
         counts[finding.cause] = counts.get(finding.cause, 0) + finding.count
     return tuple(replace(finding, count=counts[cause]) for cause, finding in worst.items())
+
+
+def _progress(finding: Finding) -> list[tuple[int, bool]]:
+    """Of the lives of a process that is restarted, the latest knows most of what was done."""
+    return [(fix.times, fix.is_measured) for fix in finding.fixes]
 
 
 class Ledger:

@@ -10,6 +10,9 @@ from leakguard.records import format
 from leakguard.records.folder import Folder
 
 MAX_WAITING_LINES = 10_000
+BYTES_IN_FULL = 32 << 20
+STAGES = 8
+"""After this many times `BYTES_IN_FULL`, a stream takes no more readings."""
 SECONDS_TO_CLOSE = 10.0
 SECONDS_BEFORE_RETRY = 5.0
 
@@ -22,11 +25,15 @@ class Writer:
         # While storage is away the oldest samples are lost, but never the latest findings.
         self._samples: deque[format.Line] = deque(maxlen=MAX_WAITING_LINES)
         self._findings: dict[tuple[str, int, bool], format.FindingsLine] = {}
+        self._bytes = 0
+        self._turn = 0.0
         self._file_number = 0
         self._file_bytes = 0
         self._warned = False
         self._waiting = threading.Event()
         self._closing = threading.Event()
+        self._hurry = threading.Event()
+        self._flushes: deque[threading.Event] = deque()
         self._thread = threading.Thread(target=self._run, name="leakguard-writer", daemon=True)
         self._thread.start()
 
@@ -38,8 +45,16 @@ class Writer:
         if not self._waiting.is_set():
             self._waiting.set()
 
+    def flush(self) -> None:
+        """Waits until what was written so far is stored, or storage has proved too slow."""
+        self._flushes.append(flushed := threading.Event())
+        self._hurry.set()
+        self._waiting.set()
+        flushed.wait(SECONDS_TO_CLOSE)
+
     def close(self) -> None:
         self._closing.set()
+        self._hurry.set()
         self._waiting.set()
         self._thread.join(SECONDS_TO_CLOSE)
 
@@ -49,22 +64,38 @@ class Writer:
             if not unsent:
                 self._waiting.wait()
             self._waiting.clear()
+            self._hurry.clear()
             last = self._closing.is_set()
+            flushes = [self._flushes.popleft() for _ in range(len(self._flushes))]
             if last:
                 unsent += self._take() + format.encode(format.EndLine())
             elif not unsent:
                 unsent = self._take()
             if self._append(unsent):
                 unsent = b""
+            for flushed in flushes:
+                flushed.set()
             if last:
                 return
             pause = SECONDS_BEFORE_RETRY if unsent else self.folder.seconds_between_writes
-            self._closing.wait(pause)
+            self._hurry.wait(pause)
 
     def _take(self) -> bytes:
         lines = [self._samples.popleft() for _ in range(len(self._samples))]
+        lines = [line for line in lines if self._has_room_for(line)]
         lines += [self._findings.pop(key) for key in list(self._findings)]
-        return b"".join(map(format.encode, lines))
+        data = b"".join(map(format.encode, lines))
+        self._bytes += len(data)
+        return data
+
+    def _has_room_for(self, line: format.Line) -> bool:
+        """Each `BYTES_IN_FULL` after the first covers four times as many readings."""
+        if isinstance(line, format.FixLine | format.NoticeLine):
+            return True
+        stage = self._bytes // BYTES_IN_FULL
+        # Steps of the golden ratio, so that no process's turn always falls on a dropped line.
+        self._turn = (self._turn + 0.6180339887498949) % 1
+        return stage < STAGES and self._turn < 0.25**stage
 
     def _append(self, data: bytes) -> bool:
         if self._file_bytes >= self.folder.bytes_per_file:

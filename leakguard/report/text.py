@@ -53,6 +53,8 @@ def headline(finding: Finding) -> str:
         full = "" if finding.bytes_when_full is None else f" of {size(finding.bytes_when_full)}"
         text = f"{who} grows to a ceiling{full}"
         text += {True: ", which fits", False: ", which will not fit", None: ""}[finding.fits]
+    if restarts := sum(fix.times for fix in finding.fixes if fix.name in ("restart", "move")):
+        text += f"; {counted(restarts, 'restart')} so far"
     if finding.alarming and finding.seconds_to_limit is not None:
         when = duration(finding.seconds_to_limit, finding.seconds_to_limit_range)
         text += f"; {finding.limit} is reached in about {when}"

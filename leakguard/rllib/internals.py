@@ -12,6 +12,7 @@ from ray.rllib.core.learner.learner import Learner
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModule
 from ray.rllib.env.env_runner import EnvRunner
 from ray.rllib.utils import force_list
+from ray.rllib.utils.replay_buffers.base import ReplayBufferInterface
 
 from leakguard.detect import BufferFill
 from leakguard.fixes.no_grad import Site
@@ -204,6 +205,21 @@ def library_optimizers(host: Any) -> Iterator[Any]:
             for name in ("configure_optimizers", "configure_optimizers_for_module")
         ):
             yield from each._optimizer_parameters
+
+
+def state_left_out(algorithm: Any) -> str | None:
+    """What a checkpoint would lose. The new stack saves no buffer, whatever it is told."""
+    config = algorithm.config
+    for name, value in vars(algorithm).items():
+        if not isinstance(value, ReplayBufferInterface):
+            continue
+        if name == "local_mixin_buffer" and not config.replay_proportion:
+            continue  # IMPALA's, which then only passes batches on.
+        if name != "local_replay_buffer" or config.enable_rl_module_and_learner:
+            return "RLlib would leave its replay buffer out of the checkpoint"
+        if not config.get("store_buffer_in_checkpoints", False):
+            return "its replay buffer would be lost, unless store_buffer_in_checkpoints=True"
+    return None
 
 
 def buffer_fill(algorithm: Any) -> BufferFill | None:

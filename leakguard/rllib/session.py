@@ -11,6 +11,7 @@ from leakguard.bridge.storage import SUBFOLDER
 from leakguard.bridge.trial import TrialLink, trial_storage
 from leakguard.cluster.oversight import Oversight
 from leakguard.failsafe import Fuse
+from leakguard.guard.course import Course
 from leakguard.guard.desk import Desk
 from leakguard.guard.timer import Timer
 from leakguard.probes.gpu import gpu_visible
@@ -19,6 +20,7 @@ from leakguard.records.sample import Sample
 from leakguard.report.metrics import KEY, Metrics, known, leak_metrics
 from leakguard.rllib import internals
 from leakguard.rllib.agent import Agent
+from leakguard.rllib.keeper import Keeper
 from leakguard.rllib.workers import Workers
 from leakguard.settings import Settings
 
@@ -38,6 +40,9 @@ class Session:
         self._journal = self._desk.journal
         self._agent = Agent(algorithm, "algorithm", settings, self._journal.record)
         self._workers = Workers(settings)
+        self._course = Course(settings.process_memory_limit)
+        self._keeper = Keeper(settings, self._desk, self._trial, self._workers)
+        self._keeper_fuse = Fuse("keeping the run under its limits")
         config = algorithm.config
         self._gpu = gpu_visible() or bool(
             config.num_gpus or config.num_gpus_per_learner or config.num_gpus_per_env_runner
@@ -67,16 +72,21 @@ class Session:
             # Nothing samples yet, and the first result should have their readings.
             self._workers_fuse(self._workers.collect, self._journal, _SECONDS_TO_MOVE_IN)
 
-    def step(self, result: dict[str, Any]) -> None:
+    def step(self, result: dict[str, Any], add_keys: bool = True) -> None:
         if KEY in result or self._closed:
             return
         self._iterations += 1
         iteration = result.get("training_iteration", self._iterations)
+        if self._trial and self._iterations == 1 and iteration > 1:
+            self._workers.pasts = self._fuse(self._trial.pasts) or {}
+            self._course.past = self._workers.pasts.pop("algorithm", None)
         # Asked first, so that the runners take their readings while this process takes its own.
         self._workers_fuse(self._exchange, iteration)
         own = self._fuse(self._step_own, iteration) or Sample("algorithm", 0, iteration, 0.0)
         self._workers_fuse(self._workers.collect, self._journal)
-        result[KEY] = self._metrics(own)
+        if add_keys:
+            result[KEY] = self._metrics(own)
+        self._keeper_fuse(self._keeper.step, self._algorithm(), self._course, result, iteration)
 
     def _exchange(self, iteration: int | None) -> None:
         self._workers.collect(self._journal)
@@ -87,7 +97,7 @@ class Session:
         return _SECONDS_BETWEEN_MAIL
 
     def _step_own(self, iteration: int) -> Sample:
-        reading = self._agent.step(iteration)
+        reading = self._course.follow(self._agent.step(iteration))
         self._journal.record(reading)
         return reading.sample
 
@@ -123,7 +133,8 @@ class Session:
             self._workers.finish(internals.remote_hosts(algorithm), self._journal)
 
     def _finish(self) -> None:
-        self._journal.conclude(self._agent.finish())
+        last = self._agent.finish()
+        self._journal.conclude(last and self._course.follow(last))
         if self._oversight:
             self._oversight.close()
         self._desk.close(self._iterations)

@@ -14,6 +14,7 @@ from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from leakguard.bridge.post import Post
 from leakguard.failsafe import logger
+from leakguard.guard.course import Course, Past, with_fix
 from leakguard.guard.journal import Journal
 from leakguard.guard.watcher import Reading
 from leakguard.records.sample import Sample
@@ -21,6 +22,7 @@ from leakguard.rllib import agent
 from leakguard.settings import Settings
 
 SECONDS_TO_FINISH = 10.0
+_RESTARTS = "replaces the runner with a fresh one"
 
 
 class Workers:
@@ -28,6 +30,10 @@ class Workers:
         self._settings = replace(settings, on_finding=None)
         self.samples: dict[str, Sample] = {}
         """The latest of each actor in service."""
+        self.pasts: dict[str, Past] = {}
+        """For processes that replace others, and have not been heard from yet."""
+        self._courses: dict[str, Course] = {}
+        self._replaced: set[tuple[str, int]] = set()
         self._pids: dict[str, int] = {}
         self._pending: dict[Any, str] = {}
         self._failed: set[str] = set()
@@ -38,7 +44,11 @@ class Workers:
         """With no iteration, the guard only moves in."""
         in_service = dict(actors)
         self.samples = {name: s for name, s in self.samples.items() if name in in_service}
-        busy = {*self._pending.values(), *self._failed}
+        busy = {
+            *self._pending.values(),
+            *self._failed,
+            *(self.samples if iteration is None else ()),
+        }
         for name, actor in in_service.items():
             if name not in busy:
                 self._post = self._post or Post(self._address)
@@ -50,17 +60,42 @@ class Workers:
         if self._post:
             self._post.deliver(journal)
 
-    def collect(self, journal: Journal, timeout: float = 0.0) -> None:
-        for name, reading in self._answers(timeout):
+    def collect(self, journal: Journal, timeout: float = 0.0, only: str | None = None) -> None:
+        for name, reading in self._answers(timeout, only):
             pid = reading.sample.pid
-            if (earlier := self._pids.setdefault(name, pid)) != pid:
-                journal.retire((name, earlier))
-                self._pids[name] = pid
+            earlier, self._pids[name] = self._pids.get(name, pid), pid
+            if earlier != pid or name not in self._courses:
+                self._courses[name] = Course(self._settings.process_memory_limit)
+            course = self._courses[name]
+            if (name, pid) not in self._replaced:
+                course.past = self.pasts.pop(name, course.past)
+            reading = course.follow(reading)
             if reading.sample == self.samples.get(name):
                 journal.conclude(reading)
             else:
                 journal.record(reading)
             self.samples[name] = reading.sample
+            if (name, earlier) in self._replaced and earlier != pid:
+                self._replaced.remove((name, earlier))
+                journal.set_findings((name, earlier), ())  # The new process has taken them over.
+            if earlier != pid:
+                journal.retire((name, earlier))
+
+    def courses_in_service(self) -> dict[str, Course]:
+        return {name: self._courses[name] for name in self.samples}
+
+    def take_leave(self, actor: Any, name: str, iteration: int, journal: Journal) -> None:
+        """Hears the last of a runner that is about to be restarted, and notes the restart."""
+        self._pending[actor.__ray_call__.remote(agent.finish)] = name
+        self.collect(journal, SECONDS_TO_FINISH, only=name)
+        self._pending = {request: each for request, each in self._pending.items() if each != name}
+        past = self.pasts[name] = self._courses[name].hand_on("restart", _RESTARTS, iteration)
+        source = name, self._pids[name]
+        journal.set_findings(source, tuple(with_fix(each, past.fix) for each in past.findings))
+        self._replaced.add(source)
+        self.samples.pop(name, None)
+        for course in self._courses.values():
+            course.forget_limits()
 
     def finish(self, actors: Iterable[tuple[str, Any]], journal: Journal) -> None:
         for name, actor in actors:
@@ -70,10 +105,10 @@ class Workers:
         self._pending.clear()
         self.read_mail(journal)
 
-    def _answers(self, timeout: float) -> Iterable[tuple[str, Reading]]:
-        if not self._pending:
+    def _answers(self, timeout: float, only: str | None) -> Iterable[tuple[str, Reading]]:
+        requests = [request for request, name in self._pending.items() if only in (None, name)]
+        if not requests:
             return
-        requests = list(self._pending)
         ready = set(ray.wait(requests, num_returns=len(requests), timeout=timeout)[0])
         for request in filter(ready.__contains__, requests):
             name = self._pending.pop(request)

@@ -63,6 +63,10 @@ class TuneLeakGuard(Callback):  # type: ignore[misc]
         if self._session:
             self._session.on_start(trial)
 
+    def on_trial_save(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        if self._session:
+            self._session.on_save(trial)
+
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         if self._session:
             self._fuse(self._session.on_end_of_trial, trial)

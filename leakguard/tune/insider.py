@@ -1,30 +1,32 @@
 """The guard that Tune's driver sends into each trial's process."""
 
-import functools
+import os
 import sys
 import weakref
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ray.tune.result import RESULT_DUPLICATE
-from ray.tune.trainable.function_trainable import FunctionTrainable
+from ray.tune.result import RESULT_DUPLICATE, SHOULD_CHECKPOINT
 
 from leakguard.bridge.link import ClusterLink
 from leakguard.bridge.system_config import system_config
 from leakguard.bridge.trial import TrialLink, trial_storage
 from leakguard.failsafe import Fuse
 from leakguard.fixes.gpu_cache import release_gpu_cache
+from leakguard.guard.course import Course
 from leakguard.guard.desk import Desk
 from leakguard.guard.pacer import Pacer
+from leakguard.guard.rescue import LEAD, Means, Rescue
 from leakguard.guard.vigil import Rank, Vigil
 from leakguard.guard.watcher import Reading, Watcher
 from leakguard.probes.malloc import malloc_bytes
 from leakguard.probes.process import read_memory
 from leakguard.records.format import FixLine
 from leakguard.settings import Settings
+from leakguard.tune.internals import trainables
 
 _ACROSS_TRIALS = "it outlives its trial, and piles up in the reused actor"
+_TRIALS_TO_BE_SURE = 3
 
 _fuse = Fuse("watching the trial from inside")
 _insider: "_Insider | None" = None
@@ -44,25 +46,29 @@ def _adopt(algorithm: Any, settings: Settings) -> None:
     from leakguard.rllib.launcher import adopt
 
     if session := adopt(algorithm, settings):
-        _before(type(algorithm), "log_result", lambda _, result: session.step(dict(result)))
+
+        def step(_: Any, result: dict[str, Any]) -> None:
+            session.step(result, add_keys=False)
+
+        trainables.before(type(algorithm), "log_result", step)
 
 
 def _begin(trainable: Any, trial_id: str, settings: Settings) -> None:
     global _insider
     _insider = _insider or _Insider(trainable, settings)
-    _insider.begin(trial_id, trial_storage(trainable))
+    _insider.begin(TrialLink(trial_storage(trainable), trial_id))
 
 
-def _before(owner: Any, name: str, action: Callable[..., object]) -> None:
-    """An actor's class is Ray's own subclass, so nothing that the user pickles is changed."""
-    method = getattr(owner, name)
+class _Stay:
+    """One trial's, in this process."""
 
-    @functools.wraps(method)
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        _fuse(action, *args, **kwargs)
-        return method(*args, **kwargs)
-
-    setattr(owner, name, guarded)
+    def __init__(self, link: TrialLink, settings: Settings) -> None:
+        self.link = link
+        self.desk = Desk(settings, "trial", link)
+        self.rescue = Rescue(self.desk, link, settings.mode == "fix")
+        self.bytes_at_start = _bytes_in_use()
+        self.steps = self.saved_at = self.steps_between_saves = 0
+        self.restores = False
 
 
 class _Insider:
@@ -71,97 +77,130 @@ class _Insider:
     def __init__(self, trainable: Any, settings: Settings) -> None:
         self._settings = settings
         self._trainable = weakref.ref(trainable)
-        self._is_function = isinstance(trainable, FunctionTrainable)
-        self._desk: Desk | None = None
-        self._last: Reading | None = None
-        self._watch_afresh("")
-        self._link = ClusterLink()
+        self._is_function = trainables.is_function(trainable)
+        self._can_checkpoint = trainables.can_checkpoint(trainable)
+        self._stay: _Stay | None = None
+        self._rescue_fuse = Fuse("moving the trial to a fresh process")
+        self._gpu_fuse = Fuse("releasing the GPU's cache")
+        self._watch_afresh()
         self._vigil = Vigil(
             "",
             settings,
             self._record,
             ray_config=system_config,
-            link=self._link,
+            link=ClusterLink(),
             roots=self._roots,
             rank=Rank.IN_TRIAL,
         )
-        _before(type(trainable), "cleanup", self._close)
+        trainables.before(type(trainable), "cleanup", self._close)
         if self._is_function:
-            from ray.train._internal.session import get_session
-
-            # On the function's own thread, where its lines can be traced.
-            _before(get_session(), "_report_training_result", self._step_function)
+            trainables.hook_function(self._on_report, self._on_get_checkpoint)
         else:
-            _before(type(trainable), "log_result", self._step)
+            trainables.before(type(trainable), "log_result", self._on_result)
 
     def _roots(self) -> dict[str, object]:
         return {} if self._is_function else {"self": self._trainable()}
 
-    def _watch_afresh(self, process: str) -> None:
-        self._watcher = Watcher(
-            process, self._settings, ray_config=system_config, roots=self._roots
-        )
+    def _watch_afresh(self) -> None:
+        self._watcher = Watcher("", self._settings, ray_config=system_config, roots=self._roots)
+        self._course = Course(self._settings.process_memory_limit)
         self._pacer = Pacer(self._sample)
-        self._trials = self._bytes_at_start = 0
+        self._trials = self._earlier_steps = 0
 
-    def begin(self, trial_id: str, storage: Any) -> None:
-        process, reused = f"trial:{trial_id}", self._desk is not None
-        if self._desk:
-            self._end_trial()
+    def begin(self, link: TrialLink) -> None:
+        earlier, self._stay = self._stay, None
+        if earlier:
+            self._end(earlier)
         self._trials += 1
-        self._bytes_at_start = _bytes_in_use()
-        self._watcher.process = self._vigil.process = process
+        self._watcher.process = self._vigil.process = process = f"trial:{link.name}"
         self._vigil.end_iteration()
-        self._desk = Desk(self._settings, "trial", TrialLink(storage, trial_id))
-        if reused and self._settings.mode == "fix" and (fix := release_gpu_cache()):
-            self._desk.journal.add(FixLine(process, self._watcher.peek().sample.pid, fix))
+        self._stay = stay = _Stay(link, self._settings)
+        if earlier and self._settings.mode == "fix" and (fix := self._gpu_fuse(release_gpu_cache)):
+            stay.desk.journal.add(FixLine(process, os.getpid(), fix))
 
-    def _end_trial(self) -> None:
+    def _end(self, stay: _Stay) -> None:
         """What the trial leaked stands against it, even if its end has freed it all."""
-        desk, self._desk = self._desk, None
-        last, self._last = self._last, None
-        if desk and last and (last.findings or self._watcher.is_looking):
+        stay.desk.close(stay.steps)
+        if (last := self._course.last) and (last.findings or self._watcher.is_looking):
             peak = last.sample.malloc_bytes or last.sample.private_bytes or 0
-            if _bytes_in_use() < (self._bytes_at_start + peak) / 2 < peak - (4 << 20):
+            if _bytes_in_use() < (stay.bytes_at_start + peak) / 2 < peak - (4 << 20):
                 self._watcher.close()
-                self._watch_afresh("")
-        if desk:
-            desk.close(self._pacer.steps)
+                self._watch_afresh()
 
-    def _step_function(self, reported: Any) -> None:
-        if RESULT_DUPLICATE not in reported.metrics:
-            self._step()
+    def _on_get_checkpoint(self) -> None:
+        if self._stay:
+            self._stay.restores = True
 
-    def _step(self, *args: Any, **kwargs: Any) -> None:
-        if self._desk and not self._vigil.is_outranked:
-            self._pacer.step()
+    def _on_report(self, reported: Any) -> None:
+        if RESULT_DUPLICATE in reported.metrics or not (stay := self._step(done=1)):
+            return
+        if saved := reported.checkpoint is not None:
+            stay.saved_at, stay.steps_between_saves = stay.steps, stay.steps - stay.saved_at
+        resumes = stay.restores and stay.saved_at
+        obstacle = None if resumes else "it does not both report and load checkpoints"
+        self._rescue(stay, Means(obstacle, None, saved, LEAD + stay.steps_between_saves), done=1)
+
+    def _on_result(self, trainable: Any, result: dict[str, Any]) -> None:
+        def save() -> str:
+            result[SHOULD_CHECKPOINT] = True
+            return "Tune is saving a checkpoint of this iteration."
+
+        if stay := self._step(done=0):
+            no_way = Means("it has no save_checkpoint() and load_checkpoint()")
+            self._rescue(stay, Means(None, save) if self._can_checkpoint else no_way, done=0)
+
+    def _step(self, done: int) -> _Stay | None:
+        """`done` is what Tune's count of iterations still lacks."""
         self._vigil.end_iteration()
+        if (stay := self._stay) is None or self._vigil.is_outranked:
+            return None
+        if not self._pacer.steps and (resumed_at := self._iteration(done) - 1):
+            self._earlier_steps = resumed_at
+            self._course.past = stay.link.pasts().get(self._watcher.process)
+        stay.steps += 1
+        self._pacer.step()
+        return stay
+
+    def _iteration(self, done: int) -> int:
+        return int(self._trainable().iteration) + done  # type: ignore[union-attr]
+
+    def _rescue(self, stay: _Stay, means: Means, done: int) -> None:
+        if (squeeze := self._course.squeeze()) is None:
+            return
+        # For what trials leave to each other, it is enough that the next one gets a fresh actor.
+        between_trials = self._trials > 1 and stay.steps < self._pacer.steps / 2
+        lead = LEAD + self._pacer.steps / self._trials
+        if between_trials and self._settings.mode == "fix":
+            if squeeze.readings_left <= lead:
+                self._rescue_fuse(stay.rescue.retire, self._course, self._pacer.steps)
+        else:
+            self._rescue_fuse(stay.rescue.step, self._course, squeeze, means, self._iteration(done))
 
     def _sample(self) -> None:
-        self._last = reading = self._watcher.step(self._pacer.steps)
+        reading = self._watcher.step(self._earlier_steps + self._pacer.steps)
         self._vigil.known = reading.findings
-        self._record(self._with_reuse(reading))
+        self._record(self._amended(reading))
 
-    def _with_reuse(self, reading: Reading) -> Reading:
-        if self._trials < 3 or not reading.findings:
-            return reading
-        findings = tuple(
-            replace(each, advice=f"{each.advice}; {_ACROSS_TRIALS}") if each.alarming else each
-            for each in reading.findings
-        )
-        return replace(reading, findings=findings)
+    def _amended(self, reading: Reading) -> Reading:
+        if self._trials >= _TRIALS_TO_BE_SURE and reading.findings:
+            findings = tuple(
+                replace(each, advice=f"{each.advice}; {_ACROSS_TRIALS}") if each.alarming else each
+                for each in reading.findings
+            )
+            reading = replace(reading, findings=findings)
+        return self._course.follow(reading)
 
     def _record(self, reading: Reading) -> None:
-        if desk := self._desk:
-            desk.journal.record(reading)
+        if stay := self._stay:
+            stay.desk.journal.record(reading)
 
     def _close(self, trainable: Any) -> None:
         self._vigil.close()
-        if desk := self._desk:
-            self._desk = None
+        if stay := self._stay:
+            self._stay = None
             last = self._watcher.finish()
-            desk.journal.conclude(last and self._with_reuse(last))
-            desk.close(self._pacer.steps)
+            stay.desk.journal.conclude(last and self._amended(last))
+            stay.desk.close(stay.steps)
 
 
 def _bytes_in_use() -> int:

@@ -12,7 +12,7 @@ from typing import Any
 from leakguard.bridge import reach
 from leakguard.bridge.link import ClusterLink
 from leakguard.bridge.mailbox import Listener, Mailbox
-from leakguard.bridge.storage import stored_folder
+from leakguard.bridge.storage import SUBFOLDER, stored_folder
 from leakguard.bridge.system_config import system_config
 from leakguard.cluster.oversight import Oversight
 from leakguard.failsafe import Fuse
@@ -28,6 +28,7 @@ from leakguard.records.format import FixLine, ResultLine
 from leakguard.records.ledger import merge
 from leakguard.records.sample import READINGS_TO_TELL, Sample
 from leakguard.report.announcer import Announcer
+from leakguard.report.closing import closing_note
 from leakguard.report.metrics import KEY, join_leak_metrics, known, leak_metrics
 from leakguard.report.text import say, summary
 from leakguard.report.units import counted
@@ -35,7 +36,10 @@ from leakguard.settings import Settings
 from leakguard.tune import internals
 from leakguard.tune.driver import TrialCost
 from leakguard.tune.inbox import Inbox
+from leakguard.tune.internals import moves
+from leakguard.tune.mover import Mover
 from leakguard.tune.results import ResultWatch
+from leakguard.tune.sinks import Sinks
 from leakguard.tune.trimming import Trimmer
 
 _SECONDS_BETWEEN_COLLECTIONS = 1.0
@@ -64,10 +68,12 @@ class Session:
             )
         }
         storage = controller and Fuse("recording")(internals.experiment_storage, controller)
-        self._journal = Journal(settings, self._folder(storage), "driver", self._tell)
+        self._journal = Journal(settings, self._folder(storage, SUBFOLDER), "driver", self._tell)
+        self._experiment = self._folder(storage, "")
         self._mailbox = storage and self._fuses["mail"](self._listen, storage)
         self._inbox = Inbox(self._tell)
         self._collect_at = 0.0
+        self._has_news = False
 
         limited = total_trials is not None and 0 < total_trials < sys.maxsize
         self._trimmer = Trimmer(controller if settings.mode == "fix" else None)
@@ -80,7 +86,7 @@ class Session:
             roots=self._roots,
             revise=self._cost.revise,
         )
-        self._pacer = Pacer(partial(self._fuses["driver"], self._step_driver))
+        self._pacer = Pacer(partial(self._fuses["driver"], self._step_driver), sparing=True)
         self._sample = Sample("driver", self._pid, 0, 0.0)
         self._trials: dict[str, ResultWatch] = {}
         self._finished: list[Any] = []
@@ -94,15 +100,20 @@ class Session:
             may_outlast=lambda: False,
         )
         self._oversight = Oversight(settings, self._journal)
+        self._sinks = controller and Fuse("the loggers")(Sinks, controller, self._latest)
+        fixes = settings.mode == "fix"
+        self._mover = Mover(controller, self._mailbox) if self._mailbox and fixes else None
         sessions.add(self)
 
     def _roots(self) -> dict[str, object]:
         return {"controller": self._controller()} if self._controller else {}
 
-    def _folder(self, storage: Any) -> Any:
+    def _folder(self, storage: Any, below: str) -> Any:
         if self._settings.output_dir:
             return folder_at(self._settings.output_dir)
-        return storage and stored_folder(storage.storage_filesystem, storage.experiment_fs_path)
+        return storage and stored_folder(
+            storage.storage_filesystem, storage.experiment_fs_path, below
+        )
 
     def _listen(self, storage: Any) -> Mailbox:
         mailbox = Mailbox(storage.experiment_fs_path)
@@ -129,11 +140,27 @@ class Session:
 
     def _enter(self, trial: Any) -> None:
         """The call reaches the actor after its setup and before its first step."""
-        actor = trial.temporary_state.ray_actor
+        if (actor := moves.actor_of(trial)) is None:
+            return
         self._oversight.tell(trial.trial_id, actor._actor_id.hex())
         if self._mailbox:
             settings = replace(self._settings, on_finding=None)
             reach.send(actor, "leakguard.tune.insider:move_in", trial.trial_id, settings)
+
+    def on_save(self, trial: Any) -> None:
+        if self._mover:
+            self._mover.on_save(trial)
+
+    def _latest(self, trial: Any) -> tuple[Finding, ...]:
+        """For its loggers, as a trial ends and afterwards."""
+        if trial.trial_id in self._trials:
+            return self._all_of(trial)
+        return self._inbox.of(trial.storage.trial_dir_name)
+
+    def _all_of(self, trial: Any) -> tuple[Finding, ...]:
+        """Its own findings, and those of the driver and the cluster, which have no logger."""
+        shared = (each for each in self._journal.ledger.open() if not each.trial)
+        return (*self.trial_findings(trial.trial_id), *shared)
 
     def on_result(self, trial: Any, result: dict[str, Any]) -> None:
         from_trial = result.get(KEY)
@@ -157,6 +184,8 @@ class Session:
         if from_trial:
             metrics, leaks = metrics | from_trial, join_leak_metrics(leaks, from_trial)
         result[KEY] = metrics | leaks
+        if self._sinks:
+            self._sinks.tell(trial, self._all_of(trial), result)
 
     def _measure(self, trial: Any, result: dict[str, Any]) -> dict[str, float]:
         if (watch := self._trials.get(trial.trial_id)) is None:
@@ -200,6 +229,9 @@ class Session:
             self._collect_at = now + _SECONDS_BETWEEN_COLLECTIONS
             if self._mailbox:
                 self._fuses["mail"](self._inbox.collect, self._mailbox)
+            if self._sinks and self._has_news:
+                self._has_news = False
+                self._sinks.catch_up()
             self._trimmer.tidy()
 
     def _count_trial(self, trial: Any) -> None:
@@ -212,6 +244,7 @@ class Session:
 
     def _tell(self) -> None:
         with self._journal.lock:
+            self._has_news = True
             self._announcer.update(self.findings)
 
     def close(self, trials: int) -> None:
@@ -229,7 +262,7 @@ class Session:
         watched = f"{counted(self._pacer.steps, 'result')} of {counted(trials, 'trial')}"
         count = self._trimmer.trimmed
         trimmed = f"Trimmed the history of {counted(count, 'trial')}. " if count else ""
-        note = (trimmed + self._journal.where(self.findings)).strip()
+        note = (trimmed + closing_note(self._experiment, self.findings)).strip()
         longest = self._inbox.longest_watch
         enough = (self._pacer.steps if longest is None else longest) >= READINGS_TO_TELL
         say(summary(self.findings, watched, enough, note))

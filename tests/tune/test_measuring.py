@@ -164,7 +164,7 @@ def test_the_files_and_threads_of_many_paused_trials_are_no_leak(run):
     trials = run(
         trainables.Steps, {"seed": 1}, guard, resources_per_trial={"cpu": 6}, **options
     ).trials
-    descriptors = [sample.descriptors for sample in samples(Path(trials[0].path).parent)]
+    descriptors = [sample.descriptors for sample in samples(Path(trials[0].path).parent, "driver")]
     assert max(descriptors) - descriptors[0] > 60
     assert told == []
 

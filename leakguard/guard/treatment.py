@@ -1,0 +1,127 @@
+"""Applies a remedy as often as the growth calls for, and measures whether it works."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import linear_regression
+
+from leakguard.detect import PRIVATE_BYTES
+from leakguard.fixes.reclaim import REMEDIES, Remedy
+from leakguard.guard.case import MEMORY
+from leakguard.guard.outlook import Claim
+from leakguard.records.finding import Fix, Kind
+
+_MIB = 1 << 20
+_WORTH_IT = 2 * _MIB
+# For each rise that has piled up, the time between two uses, in multiples of what one took.
+_PATIENCE = ((1024 * _MIB, 0), (256 * _MIB, 3), (32 * _MIB, 15), (0, 50))
+_LEAST_ITERATIONS = 8
+_LEAST_EXPECTED = 6 * _MIB
+_TRIES = 3
+_ITERATIONS_BEFORE_RETRY = 100
+
+
+class _Treatment:
+    def __init__(self, remedy: Remedy, claim: Claim, others: float) -> None:
+        """`others` is the growth an iteration that has other causes."""
+        self.claim = claim
+        self.is_fixed = self.has_failed = False
+        self._remedy = remedy
+        self._others = others
+        self._before = claim.finding.bytes_per_iteration or 0.0
+        self.fix = Fix(remedy.name, remedy.action, self._before, times=0)
+        self._floor: int | None = None
+        self._used = [(0.0, 0.0)] * len(remedy.means)
+        self._points: deque[tuple[int, int]] = deque(maxlen=256)
+
+    def step(self, iteration: int) -> bool:
+        """False while a pile is left for later, because the remedy is dear."""
+        level = self._remedy.level()
+        if self._floor is None or level - self._floor >= _WORTH_IT:
+            if (level_now := self._apply(level)) is None:
+                return False
+            first = self.fix.iteration or iteration
+            self.fix = replace(self.fix, iteration=first, times=self.fix.times + 1)
+            self._floor = level = level_now
+        self._floor = min(self._floor, level)
+        if not self.is_fixed:
+            self._measure(iteration, level)
+        return True
+
+    def _apply(self, level: int) -> int | None:
+        floor = self._floor
+        for index, means in enumerate(self._remedy.means):
+            (ended, cost), started = self._used[index], time.monotonic()
+            rise = level - (floor or 0)
+            if started < ended + cost * next(times for size, times in _PATIENCE if rise >= size):
+                return None
+            means()
+            ended = time.monotonic()
+            self._used[index], level = (ended, ended - started), self._remedy.level()
+            if floor is not None and level - floor < _WORTH_IT:
+                # What the cheap means leaves must add up until it calls for the next.
+                return level if index == len(self._used) - 1 else min(level, floor)
+        return level
+
+    def _measure(self, iteration: int, level: int) -> None:
+        self._points.append((iteration, level))
+        span = iteration - self._points[0][0]
+        enough = span >= _LEAST_ITERATIONS and len(self._points) >= 3
+        if not enough or span * self._before < _LEAST_EXPECTED:
+            return
+        after = max(linear_regression(*zip(*self._points, strict=True)).slope - self._others, 0.0)
+        self.fix = replace(self.fix, bytes_per_iteration_after=after)
+        creeps = after <= min(PRIVATE_BYTES.per_iteration, 0.1 * self._before)
+        self.is_fixed = creeps or after <= 0.05 * self._before
+        self.has_failed = after >= 0.5 * self._before and span >= 2 * _LEAST_ITERATIONS
+
+    def current_claim(self) -> Claim:
+        finding = replace(self.claim.finding, fixes=(self.fix,) if self.fix.times else ())
+        if self.is_fixed:
+            return Claim(replace(finding, verdict="fixed"))
+        return replace(self.claim, finding=finding)
+
+
+class Treatments:
+    """One process's. Each speaks for its kind of finding for as long as it runs."""
+
+    def __init__(self) -> None:
+        self._running: dict[Kind, _Treatment] = {}
+        self._dropped: dict[Kind, tuple[Fix, int, int]] = {}
+        """What it achieved, how often it has been tried, and when it may be again."""
+
+    def step(self, iteration: int) -> bool:
+        """Whether the process is now as the remedies leave it, and so fit to be judged."""
+        settled = True
+        for kind, treatment in list(self._running.items()):
+            settled &= treatment.step(iteration)
+            if treatment.has_failed:
+                del self._running[kind]
+                tries = self._dropped[kind][1] + 1 if kind in self._dropped else 1
+                fix = replace(treatment.fix, action=f"{treatment.fix.action}, which did not help")
+                self._dropped[kind] = fix, tries, iteration + (_ITERATIONS_BEFORE_RETRY << tries)
+        return settled
+
+    def start(self, claims: Sequence[Claim], iteration: int) -> bool:
+        """Whether a new one begins."""
+        leaks = [c for c in claims if c.finding.signal == MEMORY and c.finding.verdict != "fixed"]
+        total = sum(claim.finding.bytes_per_iteration or 0 for claim in leaks)
+        running = len(self._running)
+        for claim in leaks:
+            kind, rate = claim.finding.kind, claim.finding.bytes_per_iteration
+            _, tries, not_before = self._dropped.get(kind, (None, 0, 0))
+            allowed = kind not in self._running and tries < _TRIES and iteration >= not_before
+            if kind in REMEDIES and rate and allowed:
+                self._running[kind] = _Treatment(REMEDIES[kind], claim, total - rate)
+        return len(self._running) > running
+
+    def amend(self, claims: Sequence[Claim]) -> list[Claim]:
+        amended = [treatment.current_claim() for treatment in self._running.values()]
+        for claim in claims:
+            finding = claim.finding
+            if finding.kind in self._dropped:
+                finding = replace(finding, fixes=(self._dropped[finding.kind][0],))
+            if finding.kind not in self._running:
+                amended.append(replace(claim, finding=finding))
+        return amended

@@ -1,0 +1,58 @@
+"""Hooks inside a trial's own process."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from ray.tune import Trainable
+from ray.tune.trainable.function_trainable import FunctionTrainable
+
+from leakguard.failsafe import Fuse
+
+
+def before(owner: Any, name: str, action: Callable[..., object]) -> None:
+    """An actor's class is Ray's own subclass, so nothing that the user pickles is changed."""
+    method, fuse = getattr(owner, name), Fuse("watching the trial from inside")
+
+    @functools.wraps(method)
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        fuse(action, *args, **kwargs)
+        return method(*args, **kwargs)
+
+    setattr(owner, name, hooked)
+
+
+def is_function(trainable: Any) -> bool:
+    return isinstance(trainable, FunctionTrainable)
+
+
+def hook_function(
+    on_report: Callable[[Any], object], on_get_checkpoint: Callable[[], object]
+) -> None:
+    """Both are called on the function's own thread, where its lines can be traced."""
+    from ray.train._internal.session import get_session
+
+    session = get_session()
+    before(session, "_report_training_result", on_report)
+
+    def read(self: Any) -> Any:
+        on_get_checkpoint()
+        return vars(self)["loaded_checkpoint"]
+
+    def write(self: Any, checkpoint: Any) -> None:
+        vars(self)["loaded_checkpoint"] = checkpoint
+
+    members = {"loaded_checkpoint": property(read, write)}
+    session.__class__ = type(type(session).__name__, (type(session),), members)
+
+
+def can_checkpoint(trainable: Any) -> bool:
+    """Whether a class has its own ways both to save and to load."""
+    written = type(trainable).__ray_actor_class__
+    own = (vars(cls) for cls in written.__mro__ if cls not in Trainable.__mro__)
+    defined = {name for members in own for name, value in members.items() if _is_own(value)}
+    return {"save_checkpoint", "load_checkpoint"} <= defined
+
+
+def _is_own(method: Any) -> bool:
+    return bool(getattr(method, "__module__", None) != Trainable.__module__)

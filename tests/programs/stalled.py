@@ -1,0 +1,35 @@
+"""A loop whose iterations are long or endless, under a clock that is made ten times as fast."""
+
+import sys
+import time
+
+import leakguard
+from leakguard.guard import stall, vigil
+
+MIB = 1 << 20
+vigil.TICK /= 10
+vigil._IDLE_SECONDS /= 10
+vigil._IDLE_PER_BUSY /= 10
+stall.SECONDS_OVERDUE /= 10
+stall._SECONDS_UNWATCHED /= 10
+
+
+def endless(guard):
+    episode, deadline = [], time.monotonic() + 40
+    while not guard.findings and time.monotonic() < deadline:
+        episode.append(b"x" * MIB)
+        time.sleep(0.02)
+
+
+def batches(guard):
+    for seconds in (3, 5):
+        batch, deadline = [], time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            batch.append(b"x" * MIB)
+            time.sleep(0.02)
+        batch.clear()
+        guard.step()
+
+
+with leakguard.Guard(output_dir=".") as guard:
+    globals()[sys.argv[1]](guard)

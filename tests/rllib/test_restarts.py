@@ -1,0 +1,146 @@
+"""Env runners that leak in C are restarted before they reach their limit."""
+
+import ctypes
+import os
+
+import numpy as np
+import pytest
+import ray
+import tree
+from gymnasium.envs.classic_control import CartPoleEnv
+from ray.rllib.algorithms.impala import IMPALAConfig
+from ray.rllib.callbacks.callbacks import RLlibCallback
+from ray.rllib.connectors.env_to_module import MeanStdFilter
+
+from leakguard.records import format
+from tests.rllib.configs import STEPS, built, guard, on_stack, ppo
+from tests.support import MIB, findings, lines, samples
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+LIMIT = 800 * MIB
+
+
+def leaky_env(bytes_a_step):
+    class Simulator(CartPoleEnv):
+        def __init__(self, config):
+            super().__init__()
+            self.leaks, self.first = config.worker_index == 1, None
+
+        def reset(self, **kwargs):
+            observation, info = super().reset(**kwargs)
+            self.first = self.first or observation.tolist()
+            return observation, info
+
+        def step(self, action):
+            if self.leaks:
+                malloc = ctypes.CDLL(None).malloc
+                malloc.restype = ctypes.c_void_p
+                ctypes.memset(malloc(bytes_a_step), 1, bytes_a_step)
+            return super().step(action)
+
+    return Simulator
+
+
+def look_inside(algorithm):
+    def look(runner):
+        new = runner.config.enable_env_runner_and_connector_v2
+        env = runner.env.unwrapped.envs[0] if new else runner.env
+        weights = runner.get_state()["rl_module"] if new else runner.get_weights()
+        state = runner.get_state()["env_to_module_connector"] if new else {}
+        return os.getpid(), env.unwrapped.first, weights, state.get("MeanStdFilter")
+
+    actor = algorithm.env_runner_group._worker_manager.actors()[1]
+    return ray.get(actor.apply.remote(look))
+
+
+def flat(weights):
+    return np.concatenate([np.ravel(each) for each in tree.flatten(weights)])
+
+
+def train_until_restarted(algorithm, most=200):
+    results = []
+    first = algorithm.env_runner_group._worker_manager.actors()[1]
+    while algorithm.env_runner_group._worker_manager.actors()[1] is first:
+        assert len(results) < most
+        results.append(algorithm.train())
+    return results
+
+
+@pytest.mark.parametrize("stack", ["new", "old"])
+def test_ppo_goes_on_under_the_limit(stack, tmp_path, capsys):
+    recreated = []
+
+    class Listens(RLlibCallback):
+        def on_env_runners_recreated(self, *, env_runner_indices, **kwargs):
+            recreated.append(env_runner_indices)
+
+    limited = guard(tmp_path, process_memory_limit=LIMIT)
+    config = ppo(stack, limited, Listens, runners=1, env=leaky_env(6 * MIB // STEPS))
+    config.fault_tolerance(max_num_env_runner_restarts=0)
+    if stack == "new":
+        config.env_runners(env_to_module_connector=lambda *_: MeanStdFilter())
+    with built(config) as algorithm:
+        results = [algorithm.train()]
+        pid, first_episode, _, _ = look_inside(algorithm)
+        results += train_until_restarted(algorithm)
+        new_pid, _, weights, filter_state = look_inside(algorithm)
+        local = algorithm.env_runner
+        expected = local.get_state()["rl_module"] if stack == "new" else local.get_weights()
+        assert np.array_equal(flat(weights), flat(expected))
+        if stack == "new":
+            own = local.get_state()["env_to_module_connector"]["MeanStdFilter"]
+            np.testing.assert_equal(filter_state[None]["running_stats"], own[None]["running_stats"])
+        results += [algorithm.train() for _ in range(8)]
+        assert new_pid != pid
+        assert look_inside(algorithm)[1] != first_episode
+        assert algorithm.env_runner_group.num_remote_worker_restarts() == 0
+    assert recreated == [[1]] * (stack == "new")  # The old stack's container does not pass it on.
+    assert [result["training_iteration"] for result in results] == [*range(1, len(results) + 1)]
+    steps = np.diff([result["num_env_steps_sampled_lifetime"] for result in results])
+    assert set(steps) == {STEPS}
+    used = [sample.private_bytes for sample in samples(tmp_path, "env_runner:1")]
+    assert 0.85 * LIMIT < max(used) < LIMIT
+    (finding,) = findings(tmp_path)
+    assert (finding.verdict, finding.kind, finding.count) == ("leak", "native", 1)
+    assert all(result["leakguard"]["leaks"] == 1 for result in results[-12:])
+    (fix,) = finding.fixes
+    assert (fix.name, fix.times) == ("restart", 1)
+    assert fix.bytes_per_iteration_before == pytest.approx(6 * MIB, rel=0.3)
+    assert fix.bytes_per_iteration_after > 4 * MIB
+    assert [line.fix.is_measured for line in lines(tmp_path, format.FixLine)][-1]
+    assert "Its env's own state starts afresh" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("stack", ["new", "old"])
+def test_impala_goes_on_with_the_trained_weights(stack, tmp_path):
+    config = (
+        on_stack(IMPALAConfig(), stack, guard(tmp_path, process_memory_limit=LIMIT))
+        .environment(leaky_env(MIB // 8))
+        .env_runners(num_env_runners=1, rollout_fragment_length=STEPS)
+        .learners(num_learners=0)
+        .resources(num_gpus=0)
+        .training(train_batch_size=2 * STEPS, lr=0.01)
+        .reporting(min_time_s_per_iteration=0, min_sample_timesteps_per_iteration=4 * STEPS)
+        .debugging(seed=0)
+    )
+    with built(config) as algorithm:
+        initial = flat(look_inside(algorithm)[2])
+        train_until_restarted(algorithm)
+        restarted = flat(look_inside(algorithm)[2])
+        assert not np.allclose(restarted, initial)
+        sampled = [algorithm.train()["num_env_steps_sampled_lifetime"] for _ in range(5)]
+        assert sampled == sorted(set(sampled))
+        assert not np.array_equal(flat(look_inside(algorithm)[2]), restarted)
+    assert max(sample.private_bytes for sample in samples(tmp_path, "env_runner:1")) < LIMIT
+
+
+def test_observing_restarts_nothing_and_warns(tmp_path, capsys):
+    watching = guard(tmp_path, process_memory_limit=LIMIT, mode="observe")
+    with built(ppo("old", watching, runners=1, env=leaky_env(40 * MIB // STEPS))) as algorithm:
+        for _ in range(16):
+            algorithm.train()
+    seen = samples(tmp_path, "env_runner:1")
+    assert len({sample.pid for sample in seen}) == 1
+    assert seen[-1].private_bytes > LIMIT
+    assert 'cannot be restarted: mode is "observe"' in capsys.readouterr().err

@@ -1,0 +1,162 @@
+"""A trial whose own process nears its limit goes on in a fresh one, if no state is lost."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from ray import tune
+from ray.rllib.algorithms.dqn import DQNConfig
+from ray.rllib.callbacks.callbacks import RLlibCallback
+
+from benchmarks.corpus.on_rllib import OldStackBuffer
+from leakguard.records import format
+from leakguard.tune import TuneLeakGuard
+from tests.rllib.configs import built, guard, on_stack
+from tests.support import MIB, findings, lines, samples
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+LIMIT = 900 * MIB
+STEP = 16 * MIB
+ITERATIONS = 70
+
+
+def run(trainable, folder, limit=LIMIT, **arguments):
+    callback = TuneLeakGuard(process_memory_limit=limit)
+    return tune.run(
+        trainable, callbacks=[callback], storage_path=str(folder), verbose=0, **arguments
+    )
+
+
+def results(trial):
+    return list(map(json.loads, Path(trial.path, "result.json").read_text().splitlines()))
+
+
+def notices(folder):
+    return [line.text for line in lines(folder, format.NoticeLine)]
+
+
+def a_class():
+    class Trainer(tune.Trainable):
+        def setup(self, config):
+            self.total, self.cache = 0, []
+
+        def step(self):
+            self.total += self.iteration
+            self.cache.append(np.ones(STEP, np.uint8))
+            return {"total": self.total, "done": self.iteration + 1 == ITERATIONS}
+
+        def save_checkpoint(self, folder):
+            return {"total": self.total}
+
+        def load_checkpoint(self, state):
+            self.total = state["total"]
+
+    return Trainer
+
+
+def a_function():
+    def train(config):
+        done, total, cache = 0, 0, []
+        if checkpoint := tune.get_checkpoint():
+            done, total = json.loads(Path(checkpoint.path, "state").read_text())
+        for step in range(done, ITERATIONS):
+            total += step
+            cache.append(np.ones(STEP, np.uint8))
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, "state").write_text(json.dumps([step + 1, total]))
+                saved = tune.Checkpoint.from_directory(folder) if step % 5 == 4 else None
+                tune.report({"total": total}, checkpoint=saved)
+
+    return train
+
+
+@pytest.mark.parametrize(("make", "reuse"), [(a_class, False), (a_function, True)])
+def test_a_moved_trial_has_no_gap_and_no_repeat(make, reuse, tmp_path):
+    (trial,) = run(make(), tmp_path, reuse_actors=reuse).trials
+    reported = results(trial)
+    assert [each["training_iteration"] for each in reported] == [*range(1, ITERATIONS + 1)]
+    assert reported[-1]["total"] == sum(range(ITERATIONS))
+    assert len({each["pid"] for each in reported}) > 1
+    assert (trial.status, trial.num_failures) == ("TERMINATED", 0)
+    assert max(each.private_bytes for each in samples(tmp_path, f"trial:{trial.trial_id}")) < LIMIT
+    (finding,) = findings(tmp_path)
+    assert (finding.verdict, finding.fixes[0].name) == ("leak", "move")
+    assert finding.fixes[0].bytes_per_iteration_after == pytest.approx(STEP, rel=0.2)
+    assert "in a fresh process" in notices(tmp_path)[0]
+
+
+def test_a_trial_that_cannot_resume_is_told_so_and_left_running(tmp_path):
+    def train(config):
+        cache = []
+        for _ in range(ITERATIONS):
+            cache.append(np.ones(STEP, np.uint8))
+            with tempfile.TemporaryDirectory() as folder:
+                tune.report({}, checkpoint=tune.Checkpoint.from_directory(folder))
+
+    (trial,) = run(train, tmp_path).trials
+    assert len(results(trial)) == ITERATIONS
+    assert len({each["pid"] for each in results(trial)}) == 1
+    (notice,) = notices(tmp_path)
+    assert "cannot be restarted: it does not both report and load checkpoints" in notice
+    assert list(Path(trial.path).rglob("leakguard-report.html"))
+
+
+def test_a_reused_actor_that_fills_up_is_not_used_again(tmp_path):
+    class Models:
+        loaded = []  # noqa: RUF012
+
+    def train(config):
+        Models.loaded.append(np.ones(2 * STEP, np.uint8))
+        return {"loaded": len(Models.loaded)}
+
+    options = {"num_samples": 32, "reuse_actors": True, "max_concurrent_trials": 1}
+    trials = run(train, tmp_path, **options).trials
+    assert {trial.status for trial in trials} == {"TERMINATED"}
+    assert 5 < max(trial.last_result["loaded"] for trial in trials) < LIMIT / (2 * STEP)
+
+
+def dqn(stack, store, *callbacks):
+    class Leaks(RLlibCallback):
+        def on_train_result(self, *, algorithm, result, **kwargs):
+            vars(self).setdefault("kept", []).append(np.ones(2 * STEP, np.uint8))
+            result["buffer"] = len(algorithm.local_replay_buffer)
+
+    config = on_stack(DQNConfig(), stack, Leaks, *callbacks).environment("CartPole-v1")
+    config.training(store_buffer_in_checkpoints=store, num_steps_sampled_before_learning_starts=8)
+    config.reporting(min_sample_timesteps_per_iteration=8, min_time_s_per_iteration=0)
+    if stack == "old":
+        config.training(replay_buffer_config={"type": OldStackBuffer})
+    return config
+
+
+@pytest.mark.parametrize("store", [True, False])
+def test_dqn_is_moved_only_with_its_buffer(store, tmp_path):
+    config = dqn("old", store)
+    options = {"config": config, "stop": {"training_iteration": 22}}
+    (trial,) = run(config.algo_class, tmp_path, limit=1000 * MIB, **options).trials
+    reported = results(trial)
+    assert [each["training_iteration"] for each in reported] == [*range(1, 23)]
+    assert [each["buffer"] for each in reported] == [*range(8, 8 * 23, 8)]
+    assert (len({each["pid"] for each in reported}) > 1) == store
+    assert trial.checkpoint
+    assert ("its replay buffer would be lost" in notices(tmp_path)[0]) != store
+
+
+def test_without_tune_what_can_be_saved_is_saved(tmp_path, report):
+    from leakguard.probes.process import read_memory
+    from leakguard.rllib.internals import state_left_out
+
+    limit = read_memory().private_bytes + 500 * MIB
+    with built(dqn("new", True, guard(tmp_path, process_memory_limit=limit))) as algorithm:
+        assert "replay buffer" in state_left_out(algorithm)
+        while not (tmp_path / "leakguard-report.html").exists():
+            assert algorithm.train()["leakguard"]["rss_bytes"]
+            assert read_memory().private_bytes < limit
+        (notice,) = notices(tmp_path)
+        saved = notice.rpartition(" is in ")[2].rstrip(".")
+        assert os.listdir(saved)
+        algorithm.restore_from_path(saved)
