@@ -46,10 +46,9 @@ class TrialLink:
             count = None if self._was_sent else iterations
             self._mailbox.send(Letter(self.key, self._sender, findings, count))
 
-    def ask_to_move(self, resume: bool, pasts: Mapping[str, Past]) -> bool:
+    def ask_to_move(self, resume: bool, pasts: Mapping[str, Past]) -> None:
         if self._listener:
             self._mailbox.ask_to_move(self.key, Move(resume), pasts)
-        return self._listener is not None
 
     def pasts(self) -> dict[str, Past]:
         return self._mailbox.pasts(self.key)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
+from leakguard.failsafe import Fuse
 from leakguard.guard.course import Course, Past, Squeeze, with_fix
 from leakguard.guard.desk import Desk
 from leakguard.guard.journal import source_of
@@ -13,11 +14,17 @@ LEAD = 3
 """Readings. One may be on its way, and the next chance to act is another away."""
 
 
+Save = Callable[[], str | None]
+"""Has a checkpoint saved. Returns the words for that, or None if it cannot be."""
+
+
 class Mover(Protocol):
     """The way to Tune's driver."""
 
-    def ask_to_move(self, resume: bool, pasts: Mapping[str, Past]) -> bool:
-        """Returns whether anyone listens. Without `resume`, the actor is only not reused."""
+    has_driver: bool
+
+    def ask_to_move(self, resume: bool, pasts: Mapping[str, Past]) -> None:
+        """Without `resume`, the actor is only not reused."""
 
 
 @dataclass(frozen=True)
@@ -26,8 +33,7 @@ class Means:
 
     obstacle: str | None
     """Why a checkpoint would not hold all of the training state."""
-    save: Callable[[], str] | None = None
-    """Has a checkpoint saved, and returns the words for that."""
+    save: Save | None = None
     is_ready: bool = True
     """A function can be moved only at an iteration for which it has reported a checkpoint."""
     lead: int = LEAD
@@ -39,18 +45,23 @@ class Rescue:
         self._mover = mover
         self._acts = acts
         self._asked_at: int | None = None
+        self._cannot_save = False
         self._warned: set[str] = set()
 
     def step(self, course: Course, squeeze: Squeeze, means: Means, iteration: int) -> None:
         if course.last is None or squeeze.readings_left > means.lead:
             return
+        if course.last.sample.process in self._warned and self._cannot_save:
+            return
         if self._asked_at is not None and iteration <= self._asked_at + LEAD:
             return
         obstacle = self._obstacle(course, means)
         if obstacle is None and means.is_ready:
-            if self._move(course, squeeze, means, iteration):
+            if means.save is None or means.save():
+                self._move(course, squeeze, iteration)
                 return
-            obstacle = "only TuneLeakGuard can have Tune resume it in a fresh process"
+            obstacle, means = "it fails to save a checkpoint", Means(None)
+            self._cannot_save = True
         if obstacle and squeeze.readings_left <= LEAD:
             self.warn(course, squeeze, obstacle, means.save)
 
@@ -67,9 +78,7 @@ class Rescue:
         findings = tuple(with_fix(finding, past.fix) for finding in past.findings)
         self._desk.journal.set_findings(source_of(course.last), findings)
 
-    def warn(
-        self, course: Course, squeeze: Squeeze, obstacle: str, save: Callable[[], str] | None
-    ) -> None:
+    def warn(self, course: Course, squeeze: Squeeze, obstacle: str, save: Save | None) -> None:
         """The last words on a process, once."""
         if course.last is None or (process := course.last.sample.process) in self._warned:
             return
@@ -77,7 +86,7 @@ class Rescue:
         if self._acts and self._mover and course.is_worth_restarting():
             self._mover.ask_to_move(False, {})
         text = f"{nearing(course, squeeze)}, and cannot be restarted: {obstacle}."
-        saved = save() if save and self._acts else None
+        saved = Fuse("saving a checkpoint")(save) if save and self._acts else None
         self._desk.journal.notice(" ".join(filter(None, (text, saved))))
         self._desk.report_now()
 
@@ -86,21 +95,20 @@ class Rescue:
             return 'mode is "observe"'
         if self._mover is None:
             return "it does not run under Tune"
+        if not self._mover.has_driver:
+            return "only TuneLeakGuard can have Tune resume it in a fresh process"
         if self._asked_at is not None:
             return "Tune went on with it in the same process"
         if means.obstacle is None and not course.is_worth_restarting():
             return "a fresh process would be little smaller"
         return means.obstacle
 
-    def _move(self, course: Course, squeeze: Squeeze, means: Means, iteration: int) -> bool:
+    def _move(self, course: Course, squeeze: Squeeze, iteration: int) -> None:
         assert self._mover is not None
         assert course.last is not None
         past = course.hand_on("move", "resumes the trial from a checkpoint", iteration)
-        if not self._mover.ask_to_move(True, {course.last.sample.process: past}):
-            return False
+        self._mover.ask_to_move(True, {course.last.sample.process: past})
         self._asked_at = iteration
-        if means.save:
-            means.save()
         self._note(course, past)
         if is_news(past.fix.times):
             self._desk.journal.notice(
@@ -108,7 +116,6 @@ class Rescue:
                 f"{iteration} in a fresh process. What no checkpoint holds, such as an env's own "
                 "state, starts afresh."
             )
-        return True
 
 
 def is_news(times: int) -> bool:

@@ -3,8 +3,7 @@
 import os
 from typing import Any
 
-from ray.tune.result import SHOULD_CHECKPOINT
-
+from leakguard.bridge.checkpoint import request_checkpoint
 from leakguard.bridge.storage import SUBFOLDER
 from leakguard.bridge.trial import TrialLink
 from leakguard.failsafe import Fuse
@@ -92,10 +91,9 @@ class Keeper:
         restart_runner(algorithm, name, iteration)
         self._workers.ask(internals.remote_hosts(algorithm), None)
 
-    def _save(self, algorithm: Any, result: dict[str, Any]) -> str:
+    def _save(self, algorithm: Any, result: dict[str, Any]) -> str | None:
         if self._in_trial:
-            result[SHOULD_CHECKPOINT] = True
-            return "Tune is saving a checkpoint of this iteration."
+            return request_checkpoint(algorithm, result)
         path = os.path.join(algorithm.logdir, SUBFOLDER, "checkpoint")
         os.makedirs(path, exist_ok=True)
         algorithm.save_checkpoint(path)

@@ -76,7 +76,7 @@ class Session:
         if KEY in result or self._closed:
             return
         self._iterations += 1
-        iteration = result.get("training_iteration", self._iterations)
+        iteration = getattr(self._algorithm(), "iteration", self._iterations)
         if self._trial and self._iterations == 1 and iteration > 1:
             self._workers.pasts = self._fuse(self._trial.pasts) or {}
             self._course.past = self._workers.pasts.pop("algorithm", None)

@@ -4,10 +4,12 @@ import os
 import sys
 import weakref
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from ray.tune.result import RESULT_DUPLICATE, SHOULD_CHECKPOINT
+from ray.tune.result import RESULT_DUPLICATE
 
+from leakguard.bridge.checkpoint import request_checkpoint
 from leakguard.bridge.link import ClusterLink
 from leakguard.bridge.system_config import system_config
 from leakguard.bridge.trial import TrialLink, trial_storage
@@ -46,11 +48,7 @@ def _adopt(algorithm: Any, settings: Settings) -> None:
     from leakguard.rllib.launcher import adopt
 
     if session := adopt(algorithm, settings):
-
-        def step(_: Any, result: dict[str, Any]) -> None:
-            session.step(result, add_keys=False)
-
-        trainables.before(type(algorithm), "log_result", step)
+        trainables.after_each_step(algorithm, partial(session.step, add_keys=False))
 
 
 def _begin(trainable: Any, trial_id: str, settings: Settings) -> None:
@@ -92,11 +90,11 @@ class _Insider:
             roots=self._roots,
             rank=Rank.IN_TRIAL,
         )
-        trainables.before(type(trainable), "cleanup", self._close)
+        trainables.before_stop(trainable, self._close)
         if self._is_function:
             trainables.hook_function(self._on_report, self._on_get_checkpoint)
         else:
-            trainables.before(type(trainable), "log_result", self._on_result)
+            trainables.after_each_step(trainable, self._on_result)
 
     def _roots(self) -> dict[str, object]:
         return {} if self._is_function else {"self": self._trainable()}
@@ -140,12 +138,9 @@ class _Insider:
         obstacle = None if resumes else "it does not both report and load checkpoints"
         self._rescue(stay, Means(obstacle, None, saved, LEAD + stay.steps_between_saves), done=1)
 
-    def _on_result(self, trainable: Any, result: dict[str, Any]) -> None:
-        def save() -> str:
-            result[SHOULD_CHECKPOINT] = True
-            return "Tune is saving a checkpoint of this iteration."
-
+    def _on_result(self, result: dict[str, Any]) -> None:
         if stay := self._step(done=0):
+            save = partial(request_checkpoint, self._trainable(), result)
             no_way = Means("it has no save_checkpoint() and load_checkpoint()")
             self._rescue(stay, Means(None, save) if self._can_checkpoint else no_way, done=0)
 
@@ -194,7 +189,7 @@ class _Insider:
         if stay := self._stay:
             stay.desk.journal.record(reading)
 
-    def _close(self, trainable: Any) -> None:
+    def _close(self) -> None:
         self._vigil.close()
         if stay := self._stay:
             self._stay = None

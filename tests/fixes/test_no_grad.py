@@ -36,6 +36,7 @@ class Loop:
 
 @pytest.fixture
 def loop(caplog):
+    gc.collect()  # What earlier tests left must not be freed while this one is measured.
     gc.collect()
     made = []
     yield lambda *args, **kwargs: made.append(Loop(*args, **kwargs)) or made[-1]

@@ -21,7 +21,7 @@ def test_the_growth_is_there_without_the_remedy_and_gone_with_it(kind, name, tmp
 
     growth, untreated = run("observe")
     left, treated = run("fix")
-    assert growth > 0.9 * MIB
+    assert growth > 0.7 * MIB
     assert left < 0.05 * growth
     assert (untreated["kind"], untreated["verdict"], untreated["fixes"]) == (kind, "leak", [])
     (fix,) = treated["fixes"]

@@ -2,8 +2,8 @@
 
 import gc
 import json
-import time
 import sys
+import time
 from dataclasses import asdict
 
 import leakguard

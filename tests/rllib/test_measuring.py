@@ -1,3 +1,4 @@
+import gc
 import math
 import os
 import pickle
@@ -184,6 +185,7 @@ def test_a_replay_buffer_that_will_not_fit_is_told_early(stack, buffer, copies, 
             train_batch_size=8,
         )
     )
+    gc.collect()  # What earlier tests left must not be freed while this one is measured.
     with built(config) as algorithm:
         results = train(algorithm, 20)
     (finding,) = findings(tmp_path)

@@ -1,5 +1,6 @@
 """The no_grad fix in each place where RLlib calls the user's code."""
 
+import gc
 from collections import deque
 
 import numpy as np
@@ -98,6 +99,8 @@ def run(config, body, iterations):
     with built(config) as algorithm:
         bodies.append(body)
         train(algorithm, 20)
+        if isinstance(body, hooks.Sums):
+            gc.collect()  # What earlier runs left must not be freed while this one is measured.
         before = malloc_bytes()
         train(algorithm, iterations - 20)
         growth = (malloc_bytes() - before) / (iterations - 20)

@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -103,6 +104,17 @@ def test_a_trial_that_cannot_resume_is_told_so_and_left_running(tmp_path):
     (notice,) = notices(tmp_path)
     assert "cannot be restarted: it does not both report and load checkpoints" in notice
     assert list(Path(trial.path).rglob("leakguard-report.html"))
+
+
+def test_a_checkpoint_that_would_fail_is_not_asked_for(tmp_path):
+    class Unsavable(a_class()):
+        def save_checkpoint(self, folder):
+            return {"lock": threading.Lock()}
+
+    (trial,) = run(Unsavable, tmp_path, checkpoint_at_end=False).trials
+    assert (trial.status, len(results(trial))) == ("TERMINATED", ITERATIONS)
+    (notice,) = notices(tmp_path)
+    assert "it fails to save a checkpoint" in notice
 
 
 def test_a_reused_actor_that_fills_up_is_not_used_again(tmp_path):

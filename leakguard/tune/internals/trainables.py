@@ -1,6 +1,5 @@
 """Hooks inside a trial's own process."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,17 +8,38 @@ from ray.tune.trainable.function_trainable import FunctionTrainable
 
 from leakguard.failsafe import Fuse
 
+_PART = "watching the trial from inside"
 
-def before(owner: Any, name: str, action: Callable[..., object]) -> None:
-    """An actor's class is Ray's own subclass, so nothing that the user pickles is changed."""
-    method, fuse = getattr(owner, name), Fuse("watching the trial from inside")
 
-    @functools.wraps(method)
+def _before(owner: Any, name: str, action: Callable[..., object]) -> None:
+    method, fuse = getattr(owner, name), Fuse(_PART)
+
     def hooked(*args: Any, **kwargs: Any) -> Any:
         fuse(action, *args, **kwargs)
         return method(*args, **kwargs)
 
     setattr(owner, name, hooked)
+
+
+def after_each_step(trainable: Any, action: Callable[[dict[str, Any]], object]) -> None:
+    """What `action` puts in its dict is added to the result.
+
+    The hooks are on the trainable's monitor, a thread that nobody can pickle. Checkpoints can
+    hold the trainable's own attributes, and its class by value.
+    """
+    monitor, fuse = trainable._monitor, Fuse(_PART)
+    get_data = monitor.get_data
+
+    def hooked() -> Any:
+        added: dict[str, Any] = {}
+        fuse(action, added)
+        return {**(get_data() or {}), **added}
+
+    monitor.get_data = hooked
+
+
+def before_stop(trainable: Any, action: Callable[[], object]) -> None:
+    _before(trainable._monitor, "is_alive", action)
 
 
 def is_function(trainable: Any) -> bool:
@@ -33,7 +53,7 @@ def hook_function(
     from ray.train._internal.session import get_session
 
     session = get_session()
-    before(session, "_report_training_result", on_report)
+    _before(session, "_report_training_result", on_report)
 
     def read(self: Any) -> Any:
         on_get_checkpoint()
