@@ -1,0 +1,82 @@
+"""The check of an `AlgorithmConfig`."""
+
+import gc
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+from leakguard.guard.graph_watch import GraphWatch
+from leakguard.guard.watcher import Buffer
+from leakguard.rllib import internals
+from leakguard.settings import Settings
+from leakguard.testing.internals import built
+from leakguard.testing.miniature import miniature
+from leakguard.testing.outcome import Evidence
+from leakguard.testing.terms import Terms
+from leakguard.testing.watch import Watch
+
+# The detector's windows of 80 and of 320 samples, each with a few before it.
+_FEWEST_ITERATIONS, _MOST_ITERATIONS = 90, 330
+_BUFFER_ADVICE = "lower the capacity in replay_buffer_config, or store smaller observations"
+
+
+def check_algorithm(config: Any, terms: Terms) -> tuple[Evidence, str | None]:
+    """The evidence, and any doubt about it."""
+    with built(miniature(config)) as algorithm, closing(_watch(algorithm, terms.settings)) as watch:
+        gc.collect()  # Earlier tests' garbage, if freed midway, would offset a leak.
+        iterations = steps = episodes = episodes_when_calm = 0
+        while not terms.budget.is_spent():
+            steps, ended = _counts(algorithm.train())
+            episodes += ended
+            iterations += 1
+            watch.step(iterations)
+            if not watch.is_alarmed:
+                episodes_when_calm = episodes
+            # Until its episode has ended, a history that reset() clears looks like a leak.
+            if watch.is_confirmed and episodes - episodes_when_calm > _envs(algorithm):
+                break
+            enough = _FEWEST_ITERATIONS if steps >= terms.max_steps else _MOST_ITERATIONS
+            if iterations >= enough and not watch.is_undecided:
+                break
+        watch.finish()
+        evidence = Evidence(
+            type(algorithm).__name__,
+            watch.findings,
+            terms.budget.seconds_used,
+            iterations,
+            steps,
+            watch.grown_bytes,
+            watch.detectable(steps / max(iterations, 1)),
+            episodes,
+        )
+        return evidence, terms.doubt(evidence, watch.is_rising)
+
+
+def _watch(algorithm: Any, settings: Settings) -> Watch:
+    return Watch(
+        "algorithm",
+        settings,
+        partial(internals.roots, algorithm),
+        Buffer(
+            "algorithm.local_replay_buffer",
+            _BUFFER_ADVICE,
+            partial(internals.buffer_fill, algorithm),
+        ),
+        GraphWatch(
+            settings,
+            partial(internals.hook_sites, algorithm),
+            partial(internals.library_optimizers, algorithm),
+        ),
+    )
+
+
+def _counts(result: dict[str, Any]) -> tuple[int, int]:
+    """The steps so far, and the episodes that ended in this iteration."""
+    runners = result.get("env_runners", {})
+    name = "num_env_steps_sampled_lifetime"
+    steps = runners.get(name) or result.get(name) or 0
+    return int(steps), int(runners.get("num_episodes") or 0)
+
+
+def _envs(algorithm: Any) -> int:
+    return int(algorithm.config.num_envs_per_env_runner)

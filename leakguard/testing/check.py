@@ -1,0 +1,54 @@
+"""`check_leaks`."""
+
+import math
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+from leakguard.testing.budget import Budget
+from leakguard.testing.outcome import Evidence, settle
+from leakguard.testing.terms import Terms
+from leakguard.testing.watch import observing
+
+
+def check_leaks(
+    subject: Any,
+    *,
+    seconds: float = 30.0,
+    max_steps: int = 400_000,
+    tolerance: float = 4096,
+    env_config: Mapping[str, Any] | None = None,
+    policy: Callable[[Any], Any] | None = None,
+    ignore: str | Sequence[str] | None = None,
+    process_memory_limit: int | str | None = None,
+) -> Evidence:
+    """Runs a gymnasium env or an `AlgorithmConfig` in this process, and fails if it leaks.
+
+    An env may be an instance, a class, a function that makes one, or a registered id. It is made
+    with `env_config`, and played with random actions unless `policy` maps an observation to one.
+    A clean subject passes after about `max_steps`, or fewer if `seconds` do not allow as many.
+
+    Raises `LeakFound`, or `TooShortToTell` if a leak of `tolerance` bytes a step could have gone
+    unseen. Both are `AssertionError`s.
+    """
+    __tracebackhide__ = True
+    for name, value in {"seconds": seconds, "max_steps": max_steps, "tolerance": tolerance}.items():
+        if not isinstance(value, Real) or not 0 < float(value) < math.inf:
+            raise ValueError(f"leakguard: {name} must be a positive number, not {value!r}")
+    settings = observing(ignore=ignore, process_memory_limit=process_memory_limit)
+    terms = Terms(settings, Budget(seconds), int(max_steps), tolerance)
+    if not _is_algorithm_config(subject):
+        from leakguard.testing.env import check_env
+
+        return settle(*check_env(subject, terms, env_config, policy))
+    if env_config is not None or policy is not None:
+        raise TypeError("leakguard: env_config and policy are for envs; a config has its own")
+    from leakguard.testing.algorithm import check_algorithm
+
+    return settle(*check_algorithm(subject, terms))
+
+
+def _is_algorithm_config(subject: object) -> bool:
+    module = sys.modules.get("ray.rllib.algorithms.algorithm_config")
+    return module is not None and isinstance(subject, module.AlgorithmConfig)
