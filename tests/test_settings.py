@@ -53,10 +53,17 @@ def test_the_default_file_names_every_setting_that_a_file_can_hold():
         b"---\nMode: OFF  # for now\nprocess-memory-limit: 8Gi\n",
         b'{"mode": "off", "process_memory_limit": 8589934592}',
         "mode: 'Off'\nprocess_memory_limit: 8\u00a0GiB\nignore:\n".encode(),
+        "mode:\u00a0 off\u00a0# for now\nprocess_memory_limit:\u00a08GiB\n".encode(),
+        "mode: \uff4f\uff46\uff46\nprocess_memory_limit: 8GiB\n".encode(),
     ],
 )
 def test_a_file_as_people_save_it(tmp_path, data):
     assert from_file(tmp_path, data) == Settings(mode="off", process_memory_limit=8 * GIB)
+
+
+def test_no_break_spaces_separate_a_list_and_stay_inside_a_value(tmp_path):
+    text = "ignore:\n\u00a0\u00a0-\u00a0cache\n\u00a0\u00a0-\u00a0my\u00a0env.py\n"
+    assert from_file(tmp_path, text.encode()).ignore == ("cache", "my\u00a0env.py")
 
 
 @pytest.mark.parametrize(
@@ -100,6 +107,8 @@ def test_a_bad_argument_fails_at_construction(keywords, message):
     [
         (b"mode: fix\nmode: off\n", "'mode' is set again on line 2"),
         (b"- mode\n", "lines such as"),
+        (b"mode:\n", "'mode'.*it is empty; use one of fix, observe, off"),
+        (b"```yaml\nmode: off\n```\n", "(?s)character '`'.*line 1"),
         (b"mode: [fix\n", "settings.yaml"),
         (b"leakguard:\n  mode: fix\n", "line 2 is nested"),
         (b"nograd: off\n", "'nograd' in .*settings.yaml. Did you mean 'no_grad'"),
@@ -107,7 +116,7 @@ def test_a_bad_argument_fails_at_construction(keywords, message):
         (b"[" * 5_000, "settings.yaml"),
         (b"\xff\x00\xfe", "settings.yaml"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_bad_file_is_named_with_its_fault(tmp_path, data, message):
     with pytest.raises(SettingsError, match=message):

@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 import reprlib
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -65,7 +66,10 @@ def _nearest(word: str, options: Iterable[str]) -> str:
 
 
 def _choice(options: tuple[str, ...], value: object) -> str:
-    word = str(value).strip().lower()
+    # NFKC, for the full-width letters of an East Asian keyboard.
+    word = "" if value is None else unicodedata.normalize("NFKC", str(value)).strip().lower()
+    if not word:
+        raise ValueError(f"it is empty; use one of {', '.join(options)}, or leave it out.")
     if word not in options:
         raise ValueError(
             f"use one of {', '.join(options)}. Did you mean {_nearest(word, options)!r}?"

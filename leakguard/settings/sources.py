@@ -1,6 +1,7 @@
 """Where settings come from: keyword arguments, then LEAKGUARD_* variables, then a YAML file."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -68,10 +69,16 @@ def _read_file(config: object) -> dict[str, Any]:
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise ValueError(f"it is over the limit of {MAX_FILE_BYTES >> 10} KiB")
-        values = _plain_values(yaml.compose(data, yaml.SafeLoader))
+        values = _plain_values(yaml.compose(_text(data), yaml.SafeLoader))
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise SettingsError(f"leakguard: cannot read the config file {path}: {error}") from None
     return parse(values, path)
+
+
+def _text(data: bytes) -> str:
+    """Text pasted from a web page has no-break spaces, which to YAML separate nothing."""
+    text = yaml.reader.Reader(data).buffer.removesuffix("\0")
+    return re.sub(r"(?m)(?:^|(?<=[:-]))[ \xa0]+|\xa0(?=#)", lambda gap: " " * len(gap[0]), text)
 
 
 def _plain_values(root: yaml.Node | None) -> dict[str, Any]:
