@@ -1,12 +1,13 @@
 """The check of an `AlgorithmConfig`."""
 
-import gc
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
 
 from leakguard.guard.graph_watch import GraphWatch
 from leakguard.guard.watcher import Buffer
+from leakguard.probes.tensors import loaded_torch
 from leakguard.rllib import internals
 from leakguard.settings import Settings
 from leakguard.testing.internals import built
@@ -22,8 +23,12 @@ _BUFFER_ADVICE = "lower the capacity in replay_buffer_config, or store smaller o
 
 def check_algorithm(config: Any, terms: Terms) -> tuple[Evidence, str | None]:
     """The evidence, and any doubt about it."""
-    with built(miniature(config)) as algorithm, closing(_watch(algorithm, terms.settings)) as watch:
-        gc.collect()  # Earlier tests' garbage, if freed midway, would offset a leak.
+    with (
+        _on_one_thread(),
+        built(miniature(config)) as algorithm,
+        closing(_watch(algorithm, terms.settings)) as watch,
+    ):
+        terms.budget.start()
         iterations = steps = episodes = episodes_when_calm = 0
         while not terms.budget.is_spent():
             steps, ended = _counts(algorithm.train())
@@ -50,6 +55,20 @@ def check_algorithm(config: Any, terms: Terms) -> tuple[Evidence, str | None]:
             episodes,
         )
         return evidence, terms.doubt(evidence, watch.is_rising)
+
+
+@contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """As in an env runner. On such small batches, torch's threads only wait for each other."""
+    if (torch := loaded_torch()) is None:
+        yield
+        return
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _watch(algorithm: Any, settings: Settings) -> Watch:

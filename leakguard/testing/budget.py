@@ -1,5 +1,6 @@
 """The time and memory that a check may use."""
 
+import gc
 import time
 
 import psutil
@@ -13,12 +14,18 @@ _SECONDS_BETWEEN_READINGS = 0.02
 
 class Budget:
     def __init__(self, seconds: float) -> None:
-        self._started = self._next_reading = time.monotonic()
         self._seconds = seconds
+        self._started = self._next_reading = 0.0
+        self._bytes = self._base = 0
+        self._is_full = False
+
+    def start(self) -> None:
+        """Once the subject is built, which the check cannot make any quicker."""
+        gc.collect()  # Earlier tests' garbage, if freed midway, would offset a leak.
+        self._started = self._next_reading = time.monotonic()
         # A fast leak in a fast env would fill the machine long before the time is up.
         self._bytes = min(_MOST_BYTES, psutil.virtual_memory().available // 2)
         self._base = read_memory().private_bytes or 0
-        self._is_full = False
 
     @property
     def seconds_used(self) -> float:

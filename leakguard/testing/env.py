@@ -1,6 +1,5 @@
 """The check of an env."""
 
-import gc
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
@@ -25,7 +24,7 @@ def check_env(
     with made(subject, env_config) as env:
         player = player_for(env, policy)
         player.reset()
-        gc.collect()  # Earlier tests' garbage, if freed midway, would offset a leak.
+        terms.budget.start()
         while True:
             plan = calibrate(player, terms.budget, terms.max_steps)
             with closing(Watch("env", terms.settings, lambda: {"env": env})) as watch:

@@ -16,7 +16,7 @@ from ray.tune.trainable import trainable
 
 from leakguard.bridge.embedded import embedded_ray
 
-_SECONDS_TO_JOIN = 5.0
+_SECONDS_TO_JOIN = 10.0
 
 
 def registered_env(name: str) -> Callable[[Any], Any] | None:
@@ -47,7 +47,7 @@ def built(config: Any) -> Iterator[Any]:
         # Outside Tune, the log folder is always made in ~/ray_results.
         with mock.patch.object(trainable, "DEFAULT_STORAGE_PATH", folder):
             algorithm.__init__(config=config)
-        stack.callback(_stop_learner_threads, algorithm)
+        stack.callback(_stop_learner_thread, algorithm)
         stack.callback(algorithm.stop)
         yield algorithm
 
@@ -71,9 +71,10 @@ def _own_ray() -> Iterator[None]:
         yield
 
 
-def _stop_learner_threads(algorithm: Any) -> None:
+def _stop_learner_thread(algorithm: Any) -> None:
     """IMPALA and APPO leave theirs running."""
-    for owner in (algorithm, getattr(algorithm.learner_group, "_learner", None)):
-        if thread := getattr(owner, "_learner_thread", None):
-            thread.stopped = True
-            thread.join(_SECONDS_TO_JOIN)
+    if algorithm.learner_group is not None:
+        algorithm.learner_group.shutdown()
+    if thread := getattr(algorithm, "_learner_thread", None):
+        thread.stopped = True
+        thread.join(_SECONDS_TO_JOIN)

@@ -5,7 +5,11 @@ A verdict takes dozens of iterations, and one of a usual config takes seconds.
 
 from typing import Any
 
+from leakguard.probes.gpu import gpu_visible
+
 STEPS = 64
+_REPLAYED_STEPS = 32
+_EVALUATE_EVERY = 4
 
 _IN_THIS_PROCESS = {
     "num_env_runners": 0,
@@ -32,6 +36,11 @@ def miniature(original: Any) -> Any:
             setattr(config, name, value)
     if "async" in str(config.gym_env_vectorize_mode).lower():
         config.gym_env_vectorize_mode = "sync"
+    if not gpu_visible():
+        config.num_gpus = config.num_gpus_per_learner = config.num_gpus_per_env_runner = 0
+    if hasattr(config, "learner_queue_timeout") and not config.enable_rl_module_and_learner:
+        # IMPALA's loader threads cannot be stopped, and its plain learner thread only when awake.
+        config.simple_optimizer, config.learner_queue_timeout = True, 0.5
 
     envs = config.num_envs_per_env_runner
     # A recurrent model needs whole sequences.
@@ -40,14 +49,17 @@ def miniature(original: Any) -> Any:
     config.rollout_fragment_length = fragment
     if hasattr(config, "num_steps_sampled_before_learning_starts"):
         config.num_steps_sampled_before_learning_starts = steps
+        batch = min(original.total_train_batch_size, max(_REPLAYED_STEPS, _sequence_length(config)))
     else:
-        config.train_batch_size = steps
-        config.training(train_batch_size_per_learner=steps)
-        if config.minibatch_size:
-            config.minibatch_size = steps
+        batch = steps
+    config.training(train_batch_size=batch, train_batch_size_per_learner=batch)
+    if config.minibatch_size:
+        config.minibatch_size = batch
     if config.evaluation_interval:
         config.evaluation(
-            evaluation_interval=1, evaluation_duration=steps, evaluation_duration_unit="timesteps"
+            evaluation_interval=min(config.evaluation_interval, _EVALUATE_EVERY),
+            evaluation_duration=steps,
+            evaluation_duration_unit="timesteps",
         )
     return config
 

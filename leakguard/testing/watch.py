@@ -59,7 +59,11 @@ class Watch:
     @property
     def findings(self) -> tuple[Finding, ...]:
         kept = (finding for finding in self._seen if not self._settings.ignores(finding))
-        return tuple(sorted(kept, key=severity))
+        # A forecast at the pace of a test says nothing about the real run.
+        timeless = (
+            replace(finding, seconds_to_limit=None, seconds_to_limit_range=None) for finding in kept
+        )
+        return tuple(sorted(timeless, key=severity))
 
     @property
     def is_alarmed(self) -> bool:
