@@ -14,7 +14,8 @@ ignore: []
 # always: run those hooks under torch.no_grad(). off: leave the hooks alone.
 no_grad: auto
 
-# A limit on each process's private memory, such as 8GiB, for the forecast to count down to.
+# A limit on each process's private memory, such as 8GiB. Env runners and trials that near it are
+# restarted.
 process_memory_limit: null
 
 # on_finding takes a function, so it can only be a keyword argument.

@@ -106,3 +106,10 @@ def test_the_demo(tmp_path):
     (fix,) = fixed["fixes"]
     assert fix["bytes_per_iteration_after"] < 0.05 * fix["bytes_per_iteration_before"]
     assert_logged(tmp_path, tmp_path, "ray/tune/", TUNE_KEYS | RLLIB_KEYS, 40)
+
+
+def test_plain_actors_with_no_change_to_them(integration, tmp_path):
+    last = integration("plain_actors").stdout.splitlines()[-1]
+    assert re.fullmatch(r"actor:ParameterServer:\w+ self.versions plain_actors.py:19", last)
+    assert "self.versions" in (tmp_path / "runs/actors/leakguard-report.html").read_text()
+    python("-m", "leakguard", "check", "runs", cwd=tmp_path, status=1)

@@ -86,14 +86,14 @@ class ReportLog:
 def collect(folder: Path) -> Outcome:
     """Read the records and the report log under a run's folder."""
     records = folder_at(str(folder))
-    samples: dict[tuple[str, str, int], list[Sample]] = {}
+    samples: dict[tuple[str, str, int, bool], list[Sample]] = {}
     snapshots: dict[tuple[str, str, bool], Finding] = {}
     for item in read_lines(records):
         if isinstance(item, Problem):
             continue
         header, line = item
         if isinstance(line, SampleLine):
-            key = header.stream, line.sample.process, line.sample.pid
+            key = header.stream, line.sample.process, line.sample.pid, line.sample.timed
             samples.setdefault(key, []).append(line.sample)
         elif isinstance(line, FindingsLine):
             for finding in line.findings:
@@ -102,7 +102,7 @@ def collect(folder: Path) -> Outcome:
         final=read_run(records).findings,
         reports=ReportLog(folder).read(),
         snapshots=tuple(snapshots.values()),
-        series=tuple(Series(name, pid, _readings(s)) for (_, name, pid), s in samples.items()),
+        series=tuple(Series(name, pid, _readings(s)) for (_, name, pid, _), s in samples.items()),
     )
 
 

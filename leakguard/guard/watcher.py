@@ -70,7 +70,7 @@ class Watcher:
         self._outlook = Outlook(settings.process_memory_limit, ray_config)
         self._room = Room(None, ray_config)
         self._treatments = Treatments()
-        self._settings = settings
+        self._fixes = settings.mode == "fix"
         self._treatment_fuse = Fuse("collecting and trimming")
         self._cases: dict[str, Case] = {}
         self._recent: deque[Sample] = deque(maxlen=16)
@@ -186,8 +186,7 @@ class Watcher:
         self._findings |= {finding.cause: finding.at_rest() for finding in full[:_MAX_SETTLED]}
 
     def _treat(self, claims: Sequence[Claim], iteration: int) -> list[Claim]:
-        fixes = self._settings.mode == "fix"
-        allowed = [claim for claim in claims if fixes and not self._settings.ignores(claim.finding)]
+        allowed = claims if self._fixes else ()
         if (
             allowed
             and not self._treatment_fuse.blown

@@ -1,0 +1,23 @@
+"""In a reused actor, each trial caches its dataset under its own id.
+
+---
+leaks: [{kind: python-object, holders: [DATASETS], marker: keeps}]
+ray: true
+"""
+
+from benchmarks.corpus.harness import MIB, Run, filled
+from benchmarks.corpus.on_tune import experiment
+
+DATASETS: dict = {}
+
+
+def train(config: dict) -> dict:
+    from ray import tune
+
+    name = tune.get_context().get_trial_id()
+    DATASETS[name] = filled(2 * MIB)  # <- keeps
+    return {"size": len(DATASETS[name])}
+
+
+def main(run: Run) -> None:
+    experiment(run, train, num_samples=60, reuse_actors=True)

@@ -1,0 +1,29 @@
+"""Each trial starts a simulator, and ends it in cleanup().
+
+---
+ray: true
+"""
+
+import subprocess
+
+from ray import tune
+
+from benchmarks.corpus.harness import Run
+from benchmarks.corpus.on_tune import experiment
+
+
+class Driving(tune.Trainable):
+    def setup(self, config: dict) -> None:
+        # It ends by itself, so that the case leaves nothing for long.
+        self.simulator = subprocess.Popen(["sleep", "40"], start_new_session=True)
+
+    def step(self) -> dict:
+        return {"alive": self.simulator.poll() is None}
+
+    def cleanup(self) -> None:
+        self.simulator.kill()
+        self.simulator.wait()
+
+
+def main(run: Run) -> None:
+    experiment(run, Driving, stop={"training_iteration": 3}, num_samples=3)

@@ -1,0 +1,1 @@
+"""What leakguard costs a healthy run, beside other ways to watch memory."""

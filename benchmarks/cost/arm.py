@@ -1,0 +1,124 @@
+"""One arm. It runs its workload for as many seconds as each line of input says."""
+
+import json
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+
+from benchmarks.cost import watchers
+from benchmarks.cost.meters import count_steps, own_figures, tree_seconds
+from leakguard.bridge.embedded import embedded_ray
+from leakguard.probes.process import read_memory
+
+TRIALS = 100
+# Longer than RLlib's guard waits before it starts to watch the cluster.
+SECONDS_OF_WARM_UP = 14
+
+
+class Training:
+    """PPO on the new API stack or IMPALA on the old, with RLlib's default sizes."""
+
+    def __init__(self, workload: str, arm: str, folder: str) -> None:
+        from ray.rllib.algorithms.callbacks import MemoryTrackingCallbacks
+        from ray.rllib.algorithms.impala import IMPALAConfig
+        from ray.rllib.algorithms.ppo import PPOConfig
+
+        if workload == "ppo":
+            config = PPOConfig().training(train_batch_size_per_learner=1000, num_epochs=10)
+        else:
+            config = IMPALAConfig().api_stack(
+                enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False
+            )
+            config.resources(num_gpus=0).reporting(min_time_s_per_iteration=1)
+        config.environment("CartPole-v1").env_runners(num_env_runners=1).debugging(seed=0)
+        if arm == "leakguard":
+            from leakguard.rllib import RLlibLeakGuard
+
+            config.callbacks(RLlibLeakGuard.with_settings(output_dir=folder))
+        elif arm == "MemoryTrackingCallbacks":
+            config.callbacks(MemoryTrackingCallbacks)
+        self._arm, self._algorithm = arm, config.build_algo()
+        self._everywhere(lambda: watchers.start(arm))
+        if arm == "leakguard":
+            from leakguard.rllib import agent, session
+
+            count_steps(session.Session)
+            self._runner(lambda: count_steps(agent.Agent))
+        self._steps = 0
+        self.run(SECONDS_OF_WARM_UP if arm in ("bare", "leakguard") else 0)
+
+    def _runner(self, function: Callable[[], object]) -> object:
+        group = self._algorithm.env_runner_group
+        return group.foreach_env_runner(lambda _: function(), local_env_runner=False)[0]
+
+    def _everywhere(self, function: Callable[[], object]) -> list:
+        return [function(), self._runner(function)]
+
+    def run(self, seconds: float) -> int:
+        """Returns the env steps that it took."""
+        deadline, before = time.monotonic() + seconds, self._steps
+        while self._steps == before or time.monotonic() < deadline:
+            self._steps = self._algorithm.train()["num_env_steps_sampled_lifetime"]
+            if self._arm in ("gc.get_objects", "tracemalloc"):
+                self._everywhere(lambda arm=self._arm: watchers.read(arm))
+        return self._steps - before
+
+    def figures(self) -> tuple[Counter[str], list[int]]:
+        remote = self._runner(own_figures)
+        private = self._everywhere(lambda: read_memory().private_bytes >> 20)
+        return own_figures() + remote, private
+
+
+class Sweep:
+    """One turn is a whole experiment of trials that do nothing, in reused actors."""
+
+    def __init__(self, arm: str, folder: str) -> None:
+        if arm == "MemoryTrackingCallbacks":
+            raise TypeError("it is a callback for RLlib")
+        self._arm, self._folder = arm, folder
+        watchers.start(arm)
+        self.run(0)
+
+    def run(self, seconds: float) -> int:
+        from ray import tune
+
+        from leakguard.tune import TuneLeakGuard
+
+        class Reads(tune.Callback):
+            def on_trial_result(self, *args: object, arm: str = self._arm, **info: object) -> None:
+                watchers.read(arm)
+
+        callback = TuneLeakGuard() if self._arm == "leakguard" else Reads()
+        options = {"storage_path": self._folder, "verbose": 0, "reuse_actors": True}
+        tune.run(lambda config: {"score": 1}, num_samples=TRIALS, callbacks=[callback], **options)
+        return TRIALS
+
+    def figures(self) -> tuple[Counter[str], list[int]]:
+        return Counter(), [read_memory().private_bytes >> 20]
+
+
+def serve(workload: str, arm: str, folder: str) -> None:
+    try:
+        work = Sweep(arm, folder) if workload == "sweep" else Training(workload, arm, folder)
+    except Exception as error:
+        print(json.dumps({"error": f"{type(error).__name__}: {str(error)[-200:]}"}), flush=True)
+        return
+    print(json.dumps({"ready": True}), flush=True)
+    for line in sys.stdin:
+        guard, (cpu, overseer) = work.figures()[0], tree_seconds()
+        started = time.monotonic()
+        done = work.run(float(line))
+        wall, (cpu_now, overseer_now) = time.monotonic() - started, tree_seconds()
+        guard_now, private = work.figures()
+        parts = {part: guard_now[part] - guard[part] for part in ("steps", "timers")}
+        parts["overseer"] = overseer_now - overseer
+        spent = cpu_now - cpu
+        turn = {"wall": wall / done, "cpu": spent / done, "cpu_total": spent}
+        print(json.dumps(turn | {"guard": parts, "private": private}), flush=True)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch, embedded_ray(num_cpus=2):
+        serve(*sys.argv[1:], scratch)

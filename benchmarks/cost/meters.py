@@ -1,0 +1,42 @@
+"""Counts CPU time: the guard's own, and that of a whole run."""
+
+import threading
+import time
+from collections import Counter
+from contextlib import suppress
+
+import psutil
+
+_in_steps = [0.0]
+
+
+def count_steps(cls: type) -> None:
+    step = cls.step
+
+    def counted(*args: object, **kwargs: object) -> object:
+        started = time.thread_time()
+        try:
+            return step(*args, **kwargs)
+        finally:
+            _in_steps[0] += time.thread_time() - started
+
+    cls.step = counted
+
+
+def own_figures() -> Counter[str]:
+    """The guard's CPU seconds in this process."""
+    ours = (thread for thread in threading.enumerate() if thread.name.startswith("leakguard"))
+    threads = sum(time.clock_gettime(time.pthread_getcpuclockid(each.ident)) for each in ours)
+    return Counter(steps=_in_steps[0], timers=threads)
+
+
+def tree_seconds() -> tuple[float, float]:
+    """The CPU of all processes, and that of the overseer."""
+    total = overseer = 0.0
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with suppress(psutil.Error, OSError):
+            times = process.cpu_times()
+            own = time.clock_gettime(~process.pid << 3 | 2)  # Finer than the times above.
+            total += own + times.children_user + times.children_system
+            overseer += own * ("Leakguard" in " ".join(process.cmdline()))
+    return total, overseer

@@ -1,0 +1,41 @@
+"""The time of one sweep of a node with 500 processes, all of them the run's and none guarded."""
+
+import os
+import statistics
+import subprocess
+import time
+
+from leakguard.node.roster import Member, Place, Roster, Tenure
+from leakguard.node.watch import NodeWatch
+from leakguard.records import account
+
+PROCESSES = 500
+SWEEPS = 40
+
+
+def main() -> None:
+    children = [subprocess.Popen(["sleep", "600"]) for _ in range(PROCESSES)]
+    try:
+        roster = Roster(
+            tuple(Member(each.pid, f"actor:{each.pid}", account.ACTORS) for each in children),
+            tuple(Tenure(f"actor:{each.pid}", None, each.pid, 0.0) for each in children),
+        )
+        watch = NodeWatch(Place("node", raylet=os.getpid()))
+        seconds = []
+        for _ in range(SWEEPS):
+            started = time.perf_counter()
+            watch.sweep(roster, None)
+            seconds.append(time.perf_counter() - started)
+            time.sleep(1)  # Each process is judged once a second at most.
+    finally:
+        for child in children:
+            child.kill()
+            child.wait()
+    first, rest = 1000 * seconds[0], [1000 * each for each in seconds[1:]]
+    print(
+        f"first {first:.0f} ms, median {statistics.median(rest):.0f} ms, worst {max(rest):.0f} ms"
+    )
+
+
+if __name__ == "__main__":
+    main()

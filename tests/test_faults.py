@@ -1,0 +1,253 @@
+"""Whatever goes wrong, training does what it would have done, and the records still open.
+
+`tune/test_killed.py` kills the driver, `rllib/test_measuring.py` kills a runner, and
+`tune/test_sinks.py` has wandb fail.
+"""
+
+import importlib
+import inspect
+import itertools
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from ray import tune
+from ray.rllib.callbacks.callbacks import RLlibCallback
+
+from leakguard import Guard
+from leakguard.records.folder import folder_at
+from leakguard.records.reader import read_run
+from leakguard.tune import TuneLeakGuard
+from tests.fixes import hooks
+from tests.rllib import test_no_grad
+from tests.rllib.configs import built, guard, ppo, train, weights
+from tests.support import MIB, PROGRAMS, findings, ours, python, samples
+
+
+def opens(folder):
+    run = read_run(folder_at(str(folder)))
+    assert all("cut" in problem.message for problem in run.problems)
+    return run
+
+
+def test_an_exception_in_each_probe_and_remedy(tmp_path):
+    done = python(PROGRAMS / "faulty_probes.py", cwd=tmp_path)
+    (_, *expected), *runs = map(json.loads, done.stdout.splitlines())
+    assert len(runs) > 60
+    assert [label for label, *outcome in runs if outcome != expected] == []
+    assert done.stderr.count("RuntimeError: injected") > 20
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("delay", [0.0, 0.03, 0.07])
+def test_a_kill_in_the_middle_of_a_write(delay, tmp_path):
+    program = f"""if True:
+        import leakguard
+        from leakguard.guard import journal, pacer
+        from leakguard.records import folder
+        pacer.FREE_STEPS = journal.LINES_IN_FULL = 10**9
+        def append(self, name, data):  # A byte at a time, so that it is always in a write.
+            with open(self.path + "/" + name, "ab", buffering=0) as file:
+                for byte in data:
+                    file.write(bytes([byte]))
+        folder.LocalFolder.append = append
+        guard = leakguard.Guard(output_dir={str(tmp_path)!r})
+        while True:
+            guard.step()
+    """
+    with subprocess.Popen([sys.executable, "-c", program]) as process:
+        while not samples(tmp_path):
+            time.sleep(0.01)
+        time.sleep(delay)
+        process.kill()
+    run = opens(tmp_path)
+    assert (run.streams, run.unfinished_streams) == (1, 1)
+    assert [each.iteration for each in samples(tmp_path)] == [*range(1, run.longest_watch + 1)]
+
+
+@pytest.mark.parametrize("disk", ["full", "read-only"])
+def test_a_disk_that_takes_nothing(disk, tmp_path):
+    program = f"""if True:
+        import resource, signal, time, leakguard
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))
+        kept = []
+        with leakguard.Guard(output_dir={"/sys/records" if disk == "read-only" else "."!r}) as guard:
+            for step in range(40):
+                kept.append(b"x" * {MIB})
+                time.sleep(0.01)
+                guard.step()
+        print(len(kept), guard.findings[0].holder)
+    """
+    done = python("-c", program, cwd=tmp_path)
+    assert done.stdout == "40 kept\n"
+    assert sum("cannot write records" in line for line in ours(done.stderr)) == 1
+    assert "Traceback" not in done.stderr
+    assert bool(opens(tmp_path).longest_watch) == (disk == "full")
+
+
+def test_a_clock_that_jumps(tmp_path, monkeypatch):
+    real, jumps = time.time, itertools.cycle([0, 86400 * 365, -86400 * 365])
+    monkeypatch.setattr(time, "time", lambda: real() + next(jumps))
+    kept = []
+    with Guard(output_dir=tmp_path) as watch:
+        for _ in range(35):
+            kept.append(b"x" * 2 * MIB)
+            time.sleep(0.01)
+            watch.step()
+    seconds = [sample.seconds for sample in samples(tmp_path) if not sample.timed]
+    assert seconds == sorted(seconds)
+    assert seconds[-1] < 600
+    (finding,) = findings(tmp_path)
+    assert 0 < finding.seconds_to_limit < 86400
+
+
+def test_two_guards_in_one_process(tmp_path):
+    program = """if True:
+        import leakguard
+        kept = []
+        with leakguard.Guard(output_dir=".") as one, leakguard.Guard(output_dir=".") as other:
+            for step in range(45):
+                kept.append(b"x" * 2**20)
+                one.step(), other.step()
+        print([[finding.holder for finding in guard.findings] for guard in (one, other)])
+    """
+    assert python("-c", program, cwd=tmp_path).stdout == "[['kept'], ['kept']]\n"
+    run = opens(tmp_path)
+    assert (run.streams, run.longest_watch, len(run.findings)) == (2, 45, 1)
+
+
+@pytest.fixture(scope="module")
+def bare_weights(cluster):
+    with built(ppo("new", RLlibCallback)) as algorithm:
+        train(algorithm, 2)
+        with tempfile.TemporaryDirectory() as folder:
+            algorithm.save_to_path(folder)
+            with built(ppo("new", RLlibCallback)) as resumed:
+                resumed.restore_from_path(folder)
+                train(resumed, 2)
+                return weights(resumed)
+
+
+def test_a_resume_from_a_checkpoint(bare_weights, tmp_path):
+    config = ppo("new", guard(tmp_path / "records"))
+    with built(config) as algorithm:
+        train(algorithm, 2)
+        algorithm.save_to_path(tmp_path / "saved")
+        with built(config) as resumed:
+            resumed.restore_from_path(tmp_path / "saved")
+            train(resumed, 2)
+            assert np.array_equal(weights(resumed), bare_weights)
+    assert sorted(sample.iteration for sample in samples(tmp_path, "algorithm")) == [1, 2, 3, 4]
+    assert not opens(tmp_path).findings
+
+
+def test_a_hung_runner(cluster, tmp_path):
+    config = ppo("old", guard(tmp_path), runners=2).env_runners(sample_timeout_s=1)
+    config.reporting(metrics_episode_collection_timeout_s=0.1, min_sample_timesteps_per_iteration=1)
+    config.env_runners(sync_filters_on_rollout_workers_timeout_s=0.1)
+    with built(config) as algorithm:
+        train(algorithm, 2)
+        pid = samples(tmp_path, "env_runner:1")[0].pid
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            results = train(algorithm, 3)
+        finally:
+            os.kill(pid, signal.SIGCONT)
+    assert all(result["env_runner_private_bytes"] > 100 * MIB for result in results)
+    assert samples(tmp_path, "env_runner:2")[-1].iteration >= 4
+    assert not opens(tmp_path).findings
+
+
+def sweep(folder, callbacks, kill=False):
+    def walk(config):
+        generator = random.Random(config["seed"])
+        for step in range(5):
+            if kill and step == 3 and not (mark := Path(folder, f"{config['seed']}")).exists():
+                mark.touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            tune.report({"score": generator.random()})
+
+    options = {"resources_per_trial": {"cpu": 1}, "max_failures": 1, "reuse_actors": True}
+    config = {"seed": tune.grid_search([*range(2 if kill else 12)])}
+    analysis = tune.run(
+        walk, config=config, callbacks=callbacks, storage_path=str(folder), verbose=0, **options
+    )
+    return [(trial.status, trial.last_result["score"]) for trial in analysis.trials]
+
+
+def scores(trials):
+    generators = map(random.Random, range(trials))
+    return [("TERMINATED", [each.random() for _ in range(5)][-1]) for each in generators]
+
+
+def test_killed_trials(cluster, tmp_path):
+    assert sweep(tmp_path, [TuneLeakGuard()], kill=True) == scores(2)
+    run = opens(tmp_path)
+    assert not run.findings
+    assert run.streams >= 3
+
+
+def test_many_trials_that_write_to_one_folder_at_once(cluster, tmp_path):
+    records = tmp_path / "records"
+    assert sweep(tmp_path, [TuneLeakGuard(output_dir=records)]) == scores(12)
+    assert (opens(records).streams, opens(records).problems) == (13, ())
+    inside = [each for each in samples(records) if each.process.startswith("trial:")]
+    assert len([each for each in inside if not each.timed]) == 12 * 5
+
+
+def break_module(name, monkeypatch):
+    """Its functions and constructors raise, wherever they were imported to."""
+
+    def broken(*args, **kwargs):
+        raise RuntimeError("injected")
+
+    module = importlib.import_module(f"leakguard.fixes.{name}")
+    own = [v for v in vars(module).values() if getattr(v, "__module__", None) == module.__name__]
+    for value in filter(inspect.isclass, own):
+        monkeypatch.setattr(value, "__init__", broken)
+    for other in [each for key, each in sys.modules.items() if key.startswith("leakguard.")]:
+        for key, value in list(vars(other).items()):
+            if inspect.isfunction(value) and value in own:
+                monkeypatch.setattr(other, key, broken)
+
+
+@pytest.mark.parametrize("name", ["shelf", "ghosts", "saved_state", "trial_history", "unshared"])
+def test_an_exception_in_each_fix_of_tunes_driver(name, cluster, tmp_path, monkeypatch, caplog):
+    break_module(name, monkeypatch)
+    options = {"storage_path": str(tmp_path), "verbose": 0, "reuse_actors": True}
+    analysis = tune.run(
+        lambda config: {"score": config["x"]},
+        config={"x": tune.grid_search([1, 3, 2])},
+        callbacks=[TuneLeakGuard()],
+        max_concurrent_trials=1,
+        **options,
+    )
+    for each in (analysis, tune.ExperimentAnalysis(analysis.experiment_path)):
+        assert each.get_best_config("score", "max", scope="all") == {"x": 3}
+    assert "injected" in caplog.text
+    assert opens(tmp_path).streams == 4
+
+
+@pytest.fixture(scope="module")
+def weights_with_a_pile(cluster):
+    return test_no_grad.run(ppo("old", test_no_grad.Callback), hooks.Sums(), 21)[0]
+
+
+@pytest.mark.parametrize("name", ["hooks", "census", "graphs", "pile", "cut"])
+def test_an_exception_in_each_part_of_no_grad(
+    name, weights_with_a_pile, tmp_path, monkeypatch, caplog
+):
+    break_module(f"no_grad.{name}", monkeypatch)
+    config = ppo("old", guard(tmp_path), test_no_grad.Callback)
+    assert np.array_equal(test_no_grad.run(config, hooks.Sums(), 21)[0], weights_with_a_pile)
+    assert caplog.text.count("injected") == 1
+    assert opens(tmp_path).longest_watch == 21
