@@ -11,6 +11,7 @@ from typing import Any
 from unittest import mock
 
 import ray
+from ray._raylet import AuthenticationTokenLoader
 from ray.tune import registry
 from ray.tune.trainable import trainable
 
@@ -64,6 +65,11 @@ def _own_ray() -> Iterator[None]:
         handler = signal.getsignal(signal.SIGTERM)
         if handler is not None and threading.current_thread() is threading.main_thread():
             stack.callback(signal.signal, signal.SIGTERM, handler)
+        # This Ray's token is in its scratch home. A Ray that starts from another home would not
+        # find the one that this process has cached, and would never come up.
+        forget_token = AuthenticationTokenLoader.instance().reset_cache
+        forget_token()
+        stack.callback(forget_token)
         home = os.path.expanduser("~")
         stack.enter_context(embedded_ray(num_cpus=os.cpu_count() or 1))
         # Ray's processes have their scratch home by now, and the env may need the real one.

@@ -52,3 +52,7 @@ try:
 except LeakFound as error:
     kinds = [finding.kind for finding in error.findings]
     print(json.dumps({"kinds": kinds, "text": str(error), "before": before, "after": state()}))
+
+# The user's own Ray must still start.
+ray.init(address="local", num_cpus=0, include_dashboard=False, object_store_memory=100 << 20)
+ray.shutdown()
