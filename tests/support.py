@@ -52,7 +52,8 @@ def lines(folder, kind):
 
 
 def samples(folder, process=None):
-    found = (line.sample for line in lines(folder, format.SampleLine))
+    """Those of iterations."""
+    found = (line.sample for line in lines(folder, format.SampleLine) if not line.sample.timed)
     return [sample for sample in found if process in (None, sample.process)]
 
 

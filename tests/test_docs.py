@@ -16,7 +16,9 @@ def examples(language):
     return [
         pytest.param(code, id=f"{page.stem}-{number}")
         for page in PAGES
-        for number, code in enumerate(re.findall(f"(?ms)^```{language}\n(.*?)^```", page.read_text()))
+        for number, code in enumerate(
+            re.findall(f"(?ms)^```{language}\n(.*?)^```", page.read_text())
+        )
     ]
 
 

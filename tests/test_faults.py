@@ -103,7 +103,7 @@ def test_a_clock_that_jumps(tmp_path, monkeypatch):
             kept.append(b"x" * 2 * MIB)
             time.sleep(0.01)
             watch.step()
-    seconds = [sample.seconds for sample in samples(tmp_path) if not sample.timed]
+    seconds = [sample.seconds for sample in samples(tmp_path)]
     assert seconds == sorted(seconds)
     assert seconds[-1] < 600
     (finding,) = findings(tmp_path)
@@ -201,7 +201,7 @@ def test_many_trials_that_write_to_one_folder_at_once(cluster, tmp_path):
     assert sweep(tmp_path, [TuneLeakGuard(output_dir=records)]) == scores(12)
     assert (opens(records).streams, opens(records).problems) == (13, ())
     inside = [each for each in samples(records) if each.process.startswith("trial:")]
-    assert len([each for each in inside if not each.timed]) == 12 * 5
+    assert len(inside) == 12 * 5
 
 
 def break_module(name, monkeypatch):

@@ -42,8 +42,21 @@ def embedded_ray(num_cpus: int = 4, **options: Any) -> Iterator[None]:
         import ray
 
         options.setdefault("object_store_memory", 512 << 20)
+        _forget_token()
         ray.init(address="local", num_cpus=num_cpus, include_dashboard=False, **options)
         try:
             yield
         finally:
             ray.shutdown()
+            _forget_token()
+
+
+def _forget_token() -> None:
+    """A Ray that starts from another home would not find the token that this process has cached.
+
+    Older versions have no tokens.
+    """
+    from ray import _raylet
+
+    if loader := getattr(_raylet, "AuthenticationTokenLoader", None):
+        loader.instance().reset_cache()

@@ -52,7 +52,7 @@ class _Life:
 
     def tenure(self, span: _Span) -> Tenure:
         trial, ends = span.trial or self.trial_of_maker, span.end or self.died
-        return Tenure(self.process(span), trial, self.actor.pid, span.start, ends, bool(self.died))
+        return Tenure(self.process(span), trial, self.actor.pid, span.start, ends, self.died)
 
     def span_at(self, moment: float) -> _Span:
         return next((span for span in reversed(self.spans) if span.start <= moment), self.spans[0])
@@ -208,7 +208,7 @@ def _left(what: str, which: str, maker: _Life, span: _Span) -> Left | None:
     owner = maker.tenure(span)
     if owner.end is None or _is_ours(maker.actor):
         return None
-    return Left("process", what, which, owner, owner_lives=not maker.died)
+    return Left("process", what, which, owner, maker.died)
 
 
 def _called(name: str, id: str) -> str:

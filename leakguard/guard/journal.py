@@ -110,13 +110,14 @@ class Journal:
             self.set_findings(source_of(last), last.findings)
 
     def retire(self, source: Source) -> None:
-        """The process has ended. One that takes its name starts afresh."""
+        """The process has ended, and its timer with it. One that takes its name starts afresh."""
         with self.lock:
-            for each in (source[:2], (*source[:2], True)):
+            for each in (source, (*source[:2], True)):
                 if each in self._unwritten:
                     self._write_findings()
                 self.ledger.retire(each)
-            self._lines.pop(source[0], None)
+            if len(source) == 2:
+                self._lines.pop(source[0], None)
 
     def close(self) -> None:
         with self.lock:

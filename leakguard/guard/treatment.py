@@ -52,13 +52,14 @@ class _Treatment:
     def _apply(self, level: int) -> int | None:
         floor = self._floor
         for index, means in enumerate(self._remedy.means):
-            (ended, cost), started = self._used[index], time.monotonic()
-            rise = level - (floor or 0)
-            if started < ended + cost * next(times for size, times in _PATIENCE if rise >= size):
+            ended, cost = self._used[index]
+            patience = next(times for size, times in _PATIENCE if level - (floor or 0) >= size)
+            if time.monotonic() < ended + cost * patience:
                 return None
+            cpu = time.thread_time()
             means()
-            ended = time.monotonic()
-            self._used[index], level = (ended, ended - started), self._remedy.level()
+            self._used[index] = time.monotonic(), time.thread_time() - cpu
+            level = self._remedy.level()
             if floor is not None and level - floor < _WORTH_IT:
                 # What the cheap means leaves must add up until it calls for the next.
                 return level if index == len(self._used) - 1 else min(level, floor)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from leakguard.node.roster import Tenure
 from leakguard.records.finding import LEFT_BEHIND, Finding, Kind
@@ -35,12 +35,10 @@ class Left:
     """The same whichever trial left it."""
     which: str
     owner: Tenure
+    orphaned: float | None
+    """When its owner's actor died. None while that is reused for other trials."""
     is_sure: bool = True
     bytes_held: int | None = None
-    owner_lives: bool = False
-
-    def in_live_actor(self) -> "Left":
-        return replace(self, owner_lives=True)
 
 
 def findings_on(
@@ -54,11 +52,11 @@ def findings_on(
     findings, waiting = [], False
     for group in groups.values():
         # A reused actor may keep one for its next trials on purpose.
-        kept = {left.owner.trial for left in group if left.owner_lives}
+        kept = {left.owner.trial for left in group if not left.orphaned}
         waiting |= final and bool(kept)  # Tune is about to end that actor.
         if len(kept) < _TRIALS_IN_A_REUSED_ACTOR:
-            group = [left for left in group if not left.owner_lives]
-        due = [left for left in group if now - (left.owner.end or now) >= grace]
+            group = [left for left in group if left.orphaned]
+        due = [left for left in group if now - (left.orphaned or left.owner.end or now) >= grace]
         waiting |= len(due) < len(group) and group[0].what != OWN_PROCESS
         if due:
             findings.append(_finding(due, node))

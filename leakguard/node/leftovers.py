@@ -1,15 +1,17 @@
 """The subprocesses and shared memory that outlive the trial or actor that made them."""
 
 import re
+import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 from leakguard.node.family import Offspring
 from leakguard.node.left import OWN_PROCESS, Left
 from leakguard.node.roster import Member, Tenure
 from leakguard.probes import traces
 from leakguard.probes.table import Row
+from leakguard.records.finding import Kind
 
 _MOST_FILES = 4096
 # They end by themselves when their parent does, or serve the whole job.
@@ -26,6 +28,7 @@ class _Clue:
     folder: str = ""
     owner: Tenure | None = None
     is_sure: bool = True
+    orphaned: float | None = None
 
     def settle(self, tenures: Sequence[Tenure]) -> Tenure | None:
         """Its owner, once all who could be that have ended."""
@@ -42,6 +45,13 @@ class _Clue:
             self.owner = max(suspects, key=lambda tenure: tenure.end or 0)
             self.is_sure = len({tenure.trial or tenure.process for tenure in suspects}) == 1
         return self.owner
+
+    def left(self, kind: Kind, what: str, which: str, rows: dict[int, Row]) -> Left:
+        assert self.owner is not None
+        row = rows.get(self.owner.pid)
+        if self.orphaned is None and (row is None or row.started > (self.owner.end or 0)):
+            self.orphaned = self.owner.died or time.time()
+        return Left(kind, what, which, self.owner, self.orphaned, self.is_sure)
 
 
 class Leftovers:
@@ -77,23 +87,16 @@ class Leftovers:
 
         found: list[tuple[Left, int | None]] = []
         for pid, clue in self._processes.items():
-            if (tenure := owner(clue)) and (name := rows[pid].name) not in _HELPERS:
-                left = Left("process", f"subprocess {name}", f"pid {pid}", tenure, clue.is_sure)
-                found.append((_in_reused_actor(left, rows), pid))
-        for tenure in (each for each in tenures if each.exited):
-            if (row := rows.get(tenure.pid)) and row.started <= (tenure.end or 0):
-                found.append((Left("process", OWN_PROCESS, f"pid {row.pid}", tenure), row.pid))
-        ended = {name: tenure for name, clue in self._files.items() if (tenure := owner(clue))}
-        return found + [(_in_reused_actor(left, rows), None) for left in self._left_files(ended)]
-
-    def _left_files(self, ended: dict[str, Tenure]) -> Iterable[Left]:
-        for name, tenure in ended.items():
-            if entry := traces.shm_entry(name):
-                # The part of the name that is the same in each trial.
-                stem = re.match(r"(psm|torch|sem)[_.]|[^\d]*", name)
-                pattern = name if stem is None or stem[0] == name else f"{stem[0]}*"
-                what, sure = f"{traces.SHM}/{pattern}", self._files[name].is_sure
-                yield Left("descriptor", what, f"{traces.SHM}/{name}", tenure, sure, entry[0])
+            if owner(clue) and (name := rows[pid].name) not in _HELPERS:
+                found.append((clue.left("process", f"subprocess {name}", f"pid {pid}", rows), pid))
+        for pid, (*_, last) in by_pid.items():
+            if last.died and (row := rows.get(pid)) and row.started <= last.died:
+                found.append((Left("process", OWN_PROCESS, f"pid {pid}", last, last.died), pid))
+        for name, clue in self._files.items():
+            if owner(clue) and (entry := traces.shm_entry(name)):
+                left = clue.left("descriptor", _pattern(name), f"{traces.SHM}/{name}", rows)
+                found.append((replace(left, bytes_held=entry[0]), None))
+        return found
 
     def _note_new_files(self, rows: dict[int, Row], members: dict[int, Member]) -> None:
         """Every program on the node can write there, so a file counts only if it is surely ours."""
@@ -118,7 +121,7 @@ class Leftovers:
                 self._files[name] = _Clue(entry[1], {members[pid].maker or pid for pid in pids})
 
 
-def _in_reused_actor(left: Left, rows: dict[int, Row]) -> Left:
-    row = rows.get(left.owner.pid)
-    lives = row is not None and row.started <= (left.owner.end or 0)
-    return left.in_live_actor() if lives else left
+def _pattern(name: str) -> str:
+    """The part of a file's name that is the same in each trial."""
+    stem = re.match(r"(psm|torch|sem)[_.]|[^\d]*", name)
+    return f"{traces.SHM}/{name if stem is None or stem[0] == name else stem[0] + '*'}"

@@ -28,8 +28,8 @@ class Tenure:
     pid: int
     start: float
     end: float | None = None
-    exited: bool = False
-    """The actor is dead. One whose trial has ended may live on to serve the next."""
+    died: float | None = None
+    """When the actor did. One whose trial has ended may live on to serve the next."""
 
 
 @dataclass(frozen=True)

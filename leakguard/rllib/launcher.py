@@ -67,6 +67,10 @@ def adopt(algorithm: Any, settings: Settings) -> Session | None:
     return session
 
 
+def leave_unguarded(algorithm: Any) -> None:
+    _sessions[algorithm] = None
+
+
 def revive(carried: dict[str, Any], origin: str) -> Launcher:
     """Checkpoints name this function, so its name and arguments are part of their format."""
     # Each result brings the class back to the driver, where cloudpickle writes what arrives over

@@ -11,7 +11,6 @@ from typing import Any
 from unittest import mock
 
 import ray
-from ray._raylet import AuthenticationTokenLoader
 from ray.tune import registry
 from ray.tune.trainable import trainable
 
@@ -32,7 +31,7 @@ def registered_env(name: str) -> Callable[[Any], Any] | None:
 @contextmanager
 def built(config: Any) -> Iterator[Any]:
     """An algorithm that leaves no folder, thread or Ray behind."""
-    from leakguard.rllib.launcher import _sessions
+    from leakguard.rllib.launcher import leave_unguarded
 
     cls = config.algo_class
     if cls is None:
@@ -44,7 +43,7 @@ def built(config: Any) -> Iterator[Any]:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="leakguard-"))
         algorithm = cls.__new__(cls)
         # An RLlibLeakGuard among the user's callbacks would fix what the check is to find.
-        _sessions[algorithm] = None
+        leave_unguarded(algorithm)
         # Outside Tune, the log folder is always made in ~/ray_results.
         with mock.patch.object(trainable, "DEFAULT_STORAGE_PATH", folder):
             algorithm.__init__(config=config)
@@ -65,11 +64,6 @@ def _own_ray() -> Iterator[None]:
         handler = signal.getsignal(signal.SIGTERM)
         if handler is not None and threading.current_thread() is threading.main_thread():
             stack.callback(signal.signal, signal.SIGTERM, handler)
-        # This Ray's token is in its scratch home. A Ray that starts from another home would not
-        # find the one that this process has cached, and would never come up.
-        forget_token = AuthenticationTokenLoader.instance().reset_cache
-        forget_token()
-        stack.callback(forget_token)
         home = os.path.expanduser("~")
         stack.enter_context(embedded_ray(num_cpus=os.cpu_count() or 1))
         # Ray's processes have their scratch home by now, and the env may need the real one.

@@ -1,6 +1,7 @@
 """One run of `programs/cluster.py`, seen from every side."""
 
 import json
+import tempfile
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +13,9 @@ from tests.support import MIB, PROGRAMS, findings, lines, ours, python
 @pytest.fixture(scope="module")
 def run(local_only, tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
-    output = python(PROGRAMS / "cluster.py", cwd=folder).stderr
+    # A cluster notes its address in Ray's folder, where other tests' programs would find it.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as own:
+        output = python(PROGRAMS / "cluster.py", cwd=folder, env={"RAY_TMPDIR": own}).stderr
     records = folder / "records"
     return SimpleNamespace(
         facts=json.loads((folder / "facts.json").read_text()),
@@ -68,7 +71,7 @@ def test_each_node_has_an_account_that_adds_up(run):
     assert len({each.node for each in run.accounts}) == 3
     assert all(sum(each.parts.values()) == each.used_bytes for each in run.accounts)
     far = [each for each in run.accounts if run.facts["far"][:8] in each.node]
-    assert far[-1].parts[account.ACTORS] > far[0].parts[account.ACTORS] + 20 * MIB
+    assert max(each.parts.get(account.ACTORS, 0) for each in far) > 200 * MIB
     assert account.DRIVER not in far[-1].parts
     assert run.accounts[-1].parts[account.STORE] > 20 * MIB
 

@@ -1,5 +1,6 @@
 """numpy, gymnasium, torch, matplotlib and TensorFlow, all real."""
 
+import ctypes
 from collections import deque
 from types import SimpleNamespace
 
@@ -49,6 +50,7 @@ def test_storage_that_numpy_and_torch_share_is_counted_once():
 
 
 def test_preallocated_arrays_are_bounded():
+    ctypes.CDLL(None).malloc_trim(0)  # Pages that earlier tests freed must not count as filled.
     buffer = SimpleNamespace(obs=np.zeros((100, 2 * MIB), np.uint8), next=0)
     buffer.values = torch.empty((150, 2 * MIB), dtype=torch.uint8)
 

@@ -17,10 +17,12 @@ def test_the_growth_is_there_without_the_remedy_and_gone_with_it(kind, name, tmp
         seen = json.loads(python(PROGRAMS / "reclaimable.py", kind, mode, cwd=tmp_path).stdout)
         levels = seen["levels"]
         (finding,) = seen["findings"]
-        return (max(levels[-20:]) - max(levels[60:80])) / 80, finding
+        # A remedy that is dear waits until some MiB have piled up, so the floors are compared.
+        return (min(levels[-60:]) - min(levels[60:120])) / 120, max(levels[60:]), finding
 
-    growth, untreated = run("observe")
-    left, treated = run("fix")
+    growth, peak, untreated = run("observe")
+    left, peak_left, treated = run("fix")
+    assert peak_left < peak - 120 * MIB
     assert growth > 0.7 * MIB
     assert left < 0.05 * growth
     assert (untreated["kind"], untreated["verdict"], untreated["fixes"]) == (kind, "leak", [])

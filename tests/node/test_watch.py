@@ -41,7 +41,7 @@ def worker():
 
 def roster(pid, end=None):
     member = Member(pid, "trial:a", account.TRIALS, "a", watched=True)
-    return Roster((member,), (Tenure("trial:a", "a", pid, 0.0, end, end is not None),), final=True)
+    return Roster((member,), (Tenure("trial:a", "a", pid, 0.0, end, end),), final=True)
 
 
 @pytest.mark.parametrize("table", [ProcTable, PsutilTable])
@@ -64,6 +64,12 @@ def test_a_subprocess_counts_and_is_left_behind_only_after_its_grace(table, work
     (finding,) = found(node.sweep(roster(worker.pid, ended), None))
     assert (finding.process, finding.holder) == ("trial:a", "subprocess sleep")
     assert (finding.kind, finding.bytes_held) == ("gpu", 512 * MIB)
+
+
+def test_a_reused_actor_gets_its_grace_from_its_death_and_not_from_its_first_trial(worker):
+    node, now = watch.NodeWatch(Place("here", raylet=os.getpid())), time.time()
+    trials = [Tenure(f"trial:{n}", n, worker.pid, 0.0, now - 30, now) for n in "ab"]
+    assert found(node.sweep(Roster(tenures=tuple(trials), final=True), None)) == []
 
 
 class MadeUp:
@@ -148,7 +154,9 @@ def test_a_closed_file_in_shm_is_blamed_only_if_no_other_program_ran(stranger_wo
     file.write_bytes(b"x" * MIB)
     try:
         os.utime(file, (began + 10, began + 10))
-        findings = made_up.sweeps(2, tenures=(Tenure("trial:a", "a", 7, began, began + 20, True),))
+        findings = made_up.sweeps(
+            2, tenures=(Tenure("trial:a", "a", 7, began, began + 20, began + 20),)
+        )
     finally:
         file.unlink()
     left = [(each.process, each.kind, each.bytes_held) for each in findings]

@@ -35,7 +35,7 @@ kind, mode = sys.argv[1:]
 gc.disable()
 levels = []
 with leakguard.Guard(mode=mode) as guard:
-    for _ in range(160):
+    for _ in range(240):
         globals()[kind]()
         time.sleep(0.01)
         levels.append(guard.step()["private_bytes"])

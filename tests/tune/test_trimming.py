@@ -110,7 +110,9 @@ def is_trimmed(trial):
         },
         lambda: {
             "config": {"seed": tune.grid_search([1, 9])},
+            # Both are live and only one can run, so that they come in a set order.
             "max_concurrent_trials": 2,
+            "resources_per_trial": {"cpu": 6},
             "scheduler": PopulationBasedTraining(
                 time_attr="training_iteration",
                 metric="total",
