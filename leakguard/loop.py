@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from leakguard.failsafe import Fuse
 from leakguard.guard.desk import Desk, Trial
-from leakguard.guard.outlook import RayConfig
 from leakguard.guard.pacer import Pacer
+from leakguard.guard.room import RayConfig
 from leakguard.guard.vigil import Link, Vigil
 from leakguard.guard.watcher import Watcher
 from leakguard.probes.gpu import gpu_visible
@@ -118,8 +118,10 @@ def _place() -> _Place:
     from leakguard.bridge.link import ClusterLink
     from leakguard.bridge.system_config import system_config
     from leakguard.bridge.trial import TrialLink, trial_storage
-    from leakguard.bridge.worker import actor_process, own_actor
+    from leakguard.bridge.worker import actor_process, is_connected, own_actor
 
+    if not is_connected():
+        return _Place()
     place = _Place("driver", system_config, ClusterLink())
     if storage := trial_storage():
         trial = TrialLink(storage)

@@ -75,12 +75,13 @@ def test_a_kill_in_the_middle_of_a_write(delay, tmp_path):
 
 @pytest.mark.parametrize("disk", ["full", "read-only"])
 def test_a_disk_that_takes_nothing(disk, tmp_path):
+    folder = "/sys/records" if disk == "read-only" else "."
     program = f"""if True:
         import resource, signal, time, leakguard
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))
         kept = []
-        with leakguard.Guard(output_dir={"/sys/records" if disk == "read-only" else "."!r}) as guard:
+        with leakguard.Guard(output_dir={folder!r}) as guard:
             for step in range(40):
                 kept.append(b"x" * {MIB})
                 time.sleep(0.01)
@@ -153,7 +154,7 @@ def test_a_resume_from_a_checkpoint(bare_weights, tmp_path):
 def test_a_hung_runner(cluster, tmp_path):
     config = ppo("old", guard(tmp_path), runners=2).env_runners(sample_timeout_s=1)
     config.reporting(metrics_episode_collection_timeout_s=0.1, min_sample_timesteps_per_iteration=1)
-    config.env_runners(sync_filters_on_rollout_workers_timeout_s=0.1)
+    config.sync_filters_on_rollout_workers_timeout_s = 0.1
     with built(config) as algorithm:
         train(algorithm, 2)
         pid = samples(tmp_path, "env_runner:1")[0].pid
@@ -181,7 +182,8 @@ def sweep(folder, callbacks, kill=False):
     analysis = tune.run(
         walk, config=config, callbacks=callbacks, storage_path=str(folder), verbose=0, **options
     )
-    return [(trial.status, trial.last_result["score"]) for trial in analysis.trials]
+    trials = sorted(analysis.trials, key=lambda trial: trial.config["seed"])
+    return [(trial.status, trial.last_result["score"]) for trial in trials]
 
 
 def scores(trials):

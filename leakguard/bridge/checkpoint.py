@@ -14,8 +14,10 @@ def request_checkpoint(trainable: Any, result: dict[str, Any]) -> str | None:
     with tempfile.TemporaryDirectory() as folder:
         try:
             with open(os.devnull, "wb") as nowhere:
-                cloudpickle.dump(trainable.save_checkpoint(folder), nowhere)
+                cloudpickle.dump(saved := trainable.save_checkpoint(folder), nowhere)
         except Exception:
             return None
+    if isinstance(saved, str) and saved != folder:
+        return None  # Tune refuses a path to anything else.
     result[_SHOULD_CHECKPOINT] = True
     return "Tune is saving a checkpoint of this iteration."

@@ -1,5 +1,7 @@
 """This process's place in Ray."""
 
+import multiprocessing
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,8 +17,34 @@ def connection() -> Iterator[Any]:
     A timer's call into a worker that is shutting down would end the process, and one that came
     later would start a new Ray.
     """
+    if _is_in_fork():
+        yield None
+        return
     with _worker._connect_or_shutdown_lock:
         yield _worker.global_worker if _worker.global_worker.connected else None
+
+
+def _is_in_fork() -> bool:
+    """A forked child has Ray's objects without their threads, so a call would hang."""
+    worker = _worker.global_worker
+    if worker.mode != ray.WORKER_MODE:
+        return _inherited is not None and _inherited is getattr(worker, "core_worker", None)
+    # This module may have been imported only after the fork.
+    return _inherited is not None or multiprocessing.parent_process() is not None
+
+
+def _note_fork() -> None:
+    global _inherited
+    _inherited = getattr(_worker.global_worker, "core_worker", None)
+
+
+_inherited: Any = None
+os.register_at_fork(after_in_child=_note_fork)
+
+
+def is_connected() -> bool:
+    with connection() as worker:
+        return worker is not None
 
 
 def is_driver() -> bool:

@@ -4,9 +4,11 @@ It keeps a watcher on each node that the job uses, and takes it away from one th
 any actor would keep that node from being scaled down.
 """
 
+import math
 import threading
 import time
 import uuid
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -31,6 +33,7 @@ from leakguard.records.finding import Finding
 _SECONDS_IDLE = SECONDS_OF_GRACE + 5
 _SECONDS_FOR_ANSWERS = 3.0
 _SECONDS_BEFORE_RETRY = 30.0
+_TRIES = 3
 _IDLE_PER_BUSY = 600
 _IDLE_PER_BUSY_WHEN_RISING = 40
 _MOST_TASK_RECORDS = 100_000
@@ -57,6 +60,7 @@ class LeakguardOverseer:
         self._own = LeakguardNodeWatcher(internals.nodes()[driver.node])
         self._stations = {driver.node: _Station(None, 0.0)}
         self._not_before: dict[str, float] = {}
+        self._failures: Counter[str] = Counter()
         self._bulletin = Bulletin("")
         self._epoch = uuid.uuid4().hex
         self._left: tuple[Finding, ...] = ()
@@ -172,7 +176,17 @@ class LeakguardOverseer:
                     yield station, ray.get(request)
                 except RayError:
                     ended += self._dismiss(node)
-                    self._not_before[node] = time.monotonic() + _SECONDS_BEFORE_RETRY
+                    self._note_failure(node)
+
+    def _note_failure(self, node: str) -> None:
+        self._failures[node] += 1
+        if self._failures[node] < _TRIES:
+            self._not_before[node] = time.monotonic() + _SECONDS_BEFORE_RETRY
+            return
+        self._not_before[node] = math.inf
+        if list(self._failures.values()).count(_TRIES) == 1:
+            text = f"node {node[:8]} cannot be watched. Is leakguard installed on every node?"
+            self._post.send([format.NoticeLine(text)])
 
     def _publish(self, now: float) -> None:
         pinning = {

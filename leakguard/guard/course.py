@@ -7,7 +7,7 @@ from statistics import fmean, median
 from leakguard.guard.case import MEMORY
 from leakguard.guard.watcher import Reading
 from leakguard.probes.limits import PROCESS_LIMIT
-from leakguard.records.finding import Finding, Fix
+from leakguard.records.finding import Finding, Fix, roughly
 from leakguard.records.limit import Limit
 from leakguard.records.sample import Sample
 from leakguard.report.units import size
@@ -42,6 +42,7 @@ class Squeeze:
 class Course:
     def __init__(self, process_memory_limit: int | None, past: Past | None = None) -> None:
         self.past = past
+        self._helped = True
         self._own_limit = process_memory_limit
         self._first: Sample | None = None
         self._last: Reading | None = None
@@ -119,14 +120,18 @@ class Course:
             for each in findings
         )
         # One that lasted only a moment is hardly better than one that freed nothing.
-        strikes = (past.strikes if past else 0) + (self._readings < _READINGS_TO_MEASURE)
+        strikes = past.strikes if past else 0
+        if self._readings < _READINGS_TO_MEASURE:
+            strikes += 1
+        elif self._helped:
+            strikes = 0
         fresh, used = first.private_bytes or 0, last.private_bytes or 0
         return Past(findings, fix, fresh, used, strikes)
 
     def _judge_restart(self, private: int) -> None:
         if (past := self.past) and private > (past.fresh_bytes + past.last_bytes) / 2:
             fix = replace(past.fix, action=f"{past.fix.action}, which did not help")
-            self.past = replace(past, fix=fix, strikes=past.strikes + 1)
+            self.past, self._helped = replace(past, fix=fix, strikes=past.strikes + 1), False
 
     def _with_past(self, findings: tuple[Finding, ...]) -> tuple[Finding, ...]:
         """A leak that a restart merely contains stays open, and need not be proved again."""
@@ -143,16 +148,17 @@ class Course:
     def _rate(self) -> float:
         """Bytes a reading. A limit can come before a verdict does, so fast growth needs none."""
         recent = list(self._rises)[-8:]
-        if len(recent) < 2 or self._last is None:
+        if len(recent) < 3 or self._last is None:
             return 0.0
         if self._leaks():
             return max(fmean(recent), fmean(self._rises), 1.0)
         will_fit = any(finding.fits for finding in self._last.findings)
-        return fmean(recent) if median(recent) >= _FAST and not will_fit else 0.0
+        is_steady = min(recent[-4:]) >= _FAST and min(recent) > -median(recent)
+        return median(recent) if is_steady and not will_fit else 0.0
 
     def _squeeze(self, limit: Limit, rate: float, extra_bytes: int) -> Squeeze:
-        # A look inside takes a few percent, and a leak may come in steps.
-        reserve = max(*self._rises, rate) - rate
+        # A look inside takes a few percent, and a leak may come in steps. One jump is no step.
+        reserve = max(sorted(self._rises)[-2] - rate, 0.0)
         if limit.name == PROCESS_LIMIT:
             reserve += max(0.05 * limit.size_bytes, 16 * _MIB)
         else:
@@ -189,5 +195,5 @@ def _unnamed(sample: Sample, rate: float) -> Finding:
         "unknown",
         "it reached the limit before a look could name the holder: give it more room for one run",
         bytes_per_iteration=rate,
-        bytes_per_iteration_range=(0.8 * rate, 1.25 * rate),
+        bytes_per_iteration_range=roughly(rate),
     )

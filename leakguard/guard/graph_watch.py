@@ -21,15 +21,15 @@ class GraphWatch:
     def __init__(
         self,
         settings: Settings,
-        sites: Callable[[], Iterable[Site]] = tuple,
+        sites: Callable[[], Iterable[Site]] | None = None,
         library_optimizers: Callable[[], Iterable[Any]] = tuple,
     ) -> None:
-        self._sites = sites
+        self._sites = sites or tuple
         self._fuse = Fuse("the no_grad fix")
         self._hooks: Hooks | None = None
         self._fix: GraphFix | None = None
         self._names: dict[str | None, Cause] = {}
-        if settings.no_grad != "off" and sites is not tuple:
+        if settings.no_grad != "off" and sites is not None:
             self._fuse(self._start, settings, library_optimizers)
 
     def _start(self, settings: Settings, library_optimizers: Callable[[], Iterable[Any]]) -> None:

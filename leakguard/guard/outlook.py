@@ -1,22 +1,18 @@
 """Adds the forecast to a process's findings, counting its growing neighbours too."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
 
 from leakguard.detect import forecast, overflow
 from leakguard.failsafe import Fuse
+from leakguard.guard.room import Room
 from leakguard.probes import neighbours
 from leakguard.probes.gpu_limit import read_gpu_limits
-from leakguard.probes.limits import read_limits
 from leakguard.probes.paced import Pace
 from leakguard.records.finding import Finding
 from leakguard.records.limit import Demand, Limit
 from leakguard.records.sample import GPU_SIGNALS
-
-RayConfig = Callable[[], Mapping[str, object]]
-"""Gives the cluster's system config. None stands for a process that Ray does not monitor."""
 
 
 @dataclass(frozen=True)
@@ -30,11 +26,8 @@ class Claim:
 
 
 class Outlook:
-    def __init__(self, process_memory_limit: int | None, ray_config: RayConfig | None) -> None:
-        self._process_memory_limit = process_memory_limit
-        self._ray_config = (
-            cache(partial(Fuse("reading Ray's config"), ray_config)) if ray_config else None
-        )
+    def __init__(self, room: Room) -> None:
+        self._room = room
         self._gpu_fuse = Fuse("the forecast for the GPU")
         self._gpu_pace = Pace()
         self._gpu_limits: dict[str, Limit] = {}
@@ -64,13 +57,7 @@ class Outlook:
         """Those that each signal's growth counts against: the host's or a GPU's, never both."""
         limits: dict[str, Sequence[Limit]] = {}
         if on_host := signals.difference(GPU_SIGNALS):
-            host = read_limits(
-                self._process_memory_limit,
-                private_bytes,
-                under_ray=self._ray_config is not None,
-                ray_config=self._ray_config() if self._ray_config else None,
-            )
-            limits |= dict.fromkeys(on_host, host)
+            limits |= dict.fromkeys(on_host, self._room.limits(private_bytes))
         for signal in signals - on_host:
             if self._gpu_pace.is_due:
                 self._gpu_limits = self._gpu_fuse(self._gpu_pace.take, read_gpu_limits) or {}

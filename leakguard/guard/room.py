@@ -1,13 +1,16 @@
 """How far this process is from its limits."""
 
 import time
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 
 from leakguard.failsafe import Fuse
-from leakguard.guard.outlook import RayConfig
 from leakguard.probes.limits import read_limits
 from leakguard.probes.process import read_memory
 from leakguard.records.limit import Limit
+
+RayConfig = Callable[[], Mapping[str, object]]
+"""Gives the cluster's system config. None stands for a process that Ray does not monitor."""
 
 _NOTABLE_GAIN = 4 << 20
 _IDLE_PER_BUSY = 100

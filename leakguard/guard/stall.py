@@ -10,11 +10,17 @@ _SECONDS_UNWATCHED = 5.0
 _TIMES_THE_LONGEST = 3
 _LEAST_BYTES = 48 << 20
 _SECONDS_OF_WARNING = 30.0
+_SECONDS_OF_LOADING = 600.0
+_TIMES_AS_LONG = 60
 
 
 class Stall:
-    def __init__(self, free_bytes: Callable[[], int | None]) -> None:
-        """`free_bytes` gives the room under the nearest limit."""
+    def __init__(
+        self, free_bytes: Callable[[], int | None], is_stuck: Callable[[], bool] = bool
+    ) -> None:
+        """`free_bytes` gives the room under the nearest limit. `is_stuck` knows better than the
+        clock that the iteration may never end."""
+        self._is_stuck = is_stuck
         self.iterations = 0
         self._free_bytes = free_bytes
         self._began = time.monotonic()
@@ -45,9 +51,13 @@ class Stall:
 
     def _is_evidence(self, growth: Growth, rise: float) -> bool:
         overdue = self.seconds >= max(SECONDS_OVERDUE, _TIMES_THE_LONGEST * self._longest)
+        # Before the first iteration ends, a program may well be loading its data.
+        unproven = not (self.iterations or self.seconds >= _SECONDS_OF_LOADING or self._is_stuck())
         if not growth.signal.endswith("_bytes"):
-            return overdue
-        if overdue and rise >= _LEAST_BYTES:
+            return overdue and not unproven
+        large = overdue and rise >= _LEAST_BYTES
+        if large and not unproven:
             return True
         free = self._free_bytes() if growth.signal == "private_bytes" else None
-        return free is not None and free <= _SECONDS_OF_WARNING * growth.per_second
+        warning = _TIMES_AS_LONG * self.seconds if large else _SECONDS_OF_WARNING
+        return free is not None and free <= warning * growth.per_second

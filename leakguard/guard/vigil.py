@@ -6,6 +6,7 @@ and is judged here only while one iteration goes on and on.
 
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from enum import IntEnum
@@ -14,9 +15,9 @@ from typing import Protocol
 from leakguard.detect import Growth
 from leakguard.failsafe import Fuse
 from leakguard.guard.case import Roots
-from leakguard.guard.outlook import Claim, RayConfig
+from leakguard.guard.outlook import Claim
 from leakguard.guard.pins import PinCase
-from leakguard.guard.room import Room
+from leakguard.guard.room import RayConfig, Room
 from leakguard.guard.stall import Stall
 from leakguard.guard.timer import Timer
 from leakguard.guard.watcher import Reading, Watcher
@@ -64,9 +65,10 @@ class Vigil:
         roots: Roots = dict,
         has_iterations: bool = True,
         rank: Rank = Rank.OWN,
-        may_outlast: Callable[[], bool] = lambda: True,
+        is_stuck: Callable[[], bool] | None = None,
     ) -> None:
-        """`may_outlast` says whether Ray's own growth could go on for ever in this iteration."""
+        """`is_stuck` says whether this iteration may never end. Where it is known that it will,
+        what Ray gathers in it is no leak."""
         self.process = process
         self.known: tuple[Finding, ...] = ()
         """The findings of the iterations, which need not be told twice."""
@@ -76,9 +78,9 @@ class Vigil:
         self._link = link
         self._roots = roots
         self._rank = rank
-        self._may_outlast = may_outlast
+        self._is_stuck = is_stuck
         room = Room(settings.process_memory_limit, ray_config)
-        self._stall = Stall(room.free_bytes) if has_iterations else None
+        self._stall = Stall(room.free_bytes, is_stuck or bool) if has_iterations else None
         self._probe = ProcessProbe(process)
         self._pins = PinCase(roots)
         self._fuses = Fuse("the link to the cluster's watch"), Fuse("the look at pinned objects")
@@ -86,7 +88,8 @@ class Vigil:
         self._watched_iteration = 0
         self._told: tuple[Finding, ...] = ()
         self._started = time.monotonic()
-        self._report_at = self._cost = self._rise = 0.0
+        self._report_at = self._rise = 0.0
+        self._costs: deque[float] = deque([0.0], maxlen=8)
         self._timer = Timer("the timer", self._tick, TICK)
         _vigils.add(self)
 
@@ -133,10 +136,11 @@ class Vigil:
             self._tell(watcher.step(self._ticks()))
         elif self._told or self._pins.finding(self.process):
             self._tell(Reading(self._sample(), ()))
-        # The lesser of two, so that one look at the heap does not stop the sampling.
-        spent = time.thread_time() - started
-        cost, self._cost = min(spent, self._cost), spent
-        return min(max(TICK, _IDLE_PER_BUSY * cost), 10.0) if watcher else _IDLE_SECONDS
+        if watcher is None:
+            return _IDLE_SECONDS
+        # The least of several, so that looks at the heap do not slow the sampling.
+        self._costs.append(time.thread_time() - started)
+        return min(max(TICK, _IDLE_PER_BUSY * min(self._costs)), 10.0)
 
     def _current_watcher(self) -> Watcher | None:
         if stall := self._stall:
@@ -179,7 +183,9 @@ class Vigil:
         claims = [claim for claim in claims if claim.finding.cause not in known]
         if not claims:
             return claims
-        if self._may_outlast() if self._stall else self._rise >= _LEAST_UNCLAIMED_BYTES:
+        if self._stall and (self._is_stuck is None or self._is_stuck()):
+            return claims
+        if not self._stall and self._rise >= _LEAST_UNCLAIMED_BYTES:
             return claims
         return [claim for claim in claims if not _is_rays_or_nobodys(claim.finding)]
 

@@ -9,11 +9,11 @@ from leakguard.detect import BufferFill, Filling, Growth, ProcessJudge
 from leakguard.failsafe import Fuse
 from leakguard.guard.case import MEMORY, Case, Looks, Roots
 from leakguard.guard.graph_watch import GraphWatch
-from leakguard.guard.outlook import Claim, Outlook, RayConfig
-from leakguard.guard.room import Room
+from leakguard.guard.outlook import Claim, Outlook
+from leakguard.guard.room import RayConfig, Room
 from leakguard.guard.treatment import Treatments
 from leakguard.probes.process import ProcessProbe
-from leakguard.records.finding import Finding
+from leakguard.records.finding import Finding, roughly
 from leakguard.records.limit import Limit
 from leakguard.records.sample import Sample
 from leakguard.settings import Settings
@@ -67,8 +67,8 @@ class Watcher:
         # With a replay buffer: judges all growth, so that a look can find what the buffer hides.
         self._gross_judge: ProcessJudge | None = None
         self._looks = Looks(roots)
-        self._outlook = Outlook(settings.process_memory_limit, ray_config)
-        self._room = Room(None, ray_config)
+        self._room = Room(settings.process_memory_limit, ray_config)
+        self._outlook = Outlook(self._room)
         self._treatments = Treatments()
         self._fixes = settings.mode == "fix"
         self._treatment_fuse = Fuse("collecting and trimming")
@@ -232,14 +232,14 @@ class Watcher:
             kind="python-object",
             advice=buffer.advice,
             bytes_per_iteration=filling.bytes_per_iteration,
-            bytes_per_iteration_range=_roughly(filling.bytes_per_iteration),
+            bytes_per_iteration_range=roughly(filling.bytes_per_iteration),
             bytes_when_full=filling.bytes_when_full,
             holder=buffer.holder,
             description="a replay buffer",
             owner="ray",
         )
         rate = filling.bytes_per_second
-        return Claim(finding, rate, _roughly(rate), filling.bytes_to_go)
+        return Claim(finding, rate, roughly(rate), filling.bytes_to_go)
 
 
 def _without(filling: Filling, claims: Sequence[Claim]) -> Filling:
@@ -255,7 +255,3 @@ def _without(filling: Filling, claims: Sequence[Claim]) -> Filling:
         round(part * filling.bytes_when_full),
         round(part * filling.bytes_to_go),
     )
-
-
-def _roughly(rate: float) -> tuple[float, float]:
-    return 0.8 * rate, 1.25 * rate

@@ -1,6 +1,6 @@
 """Findings on what has outlived its owner."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -52,10 +52,14 @@ def findings_on(
     findings, waiting = [], False
     for group in groups.values():
         # A reused actor may keep one for its next trials on purpose.
-        kept = {left.owner.trial for left in group if not left.orphaned}
+        kept = {(left.owner.pid, left.owner.trial) for left in group if not left.orphaned}
         waiting |= final and bool(kept)  # Tune is about to end that actor.
-        if len(kept) < _TRIALS_IN_A_REUSED_ACTOR:
-            group = [left for left in group if left.orphaned]
+        trials = Counter(pid for pid, _ in kept)
+        group = [
+            left
+            for left in group
+            if left.orphaned or trials[left.owner.pid] >= _TRIALS_IN_A_REUSED_ACTOR
+        ]
         due = [left for left in group if now - (left.orphaned or left.owner.end or now) >= grace]
         waiting |= len(due) < len(group) and group[0].what != OWN_PROCESS
         if due:

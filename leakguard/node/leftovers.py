@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
@@ -11,11 +11,15 @@ from leakguard.node.left import OWN_PROCESS, Left
 from leakguard.node.roster import Member, Tenure
 from leakguard.probes import traces
 from leakguard.probes.table import Row
+from leakguard.records import account
 from leakguard.records.finding import Kind
 
 _MOST_FILES = 4096
+_OWNERS_TO_BE_SURE = 3
 # They end by themselves when their parent does, or serve the whole job.
 _HELPERS = ("wandb-core", "wandb-xpu", "gpu_stats")
+# Intel's OpenMP leaves 1 KiB for each process that is killed, which is how Ray ends them all.
+_OPENMPS = "__KMP_REGISTERED_LIB_"
 
 
 @dataclass
@@ -29,6 +33,7 @@ class _Clue:
     owner: Tenure | None = None
     is_sure: bool = True
     orphaned: float | None = None
+    may_be_drivers: bool = False
 
     def settle(self, tenures: Sequence[Tenure]) -> Tenure | None:
         """Its owner, once all who could be that have ended."""
@@ -51,7 +56,9 @@ class _Clue:
         row = rows.get(self.owner.pid)
         if self.orphaned is None and (row is None or row.started > (self.owner.end or 0)):
             self.orphaned = self.owner.died or time.time()
-        return Left(kind, what, which, self.owner, self.orphaned, self.is_sure)
+        return Left(
+            kind, what, which, self.owner, self.orphaned, self.is_sure and not self.may_be_drivers
+        )
 
 
 class Leftovers:
@@ -67,6 +74,7 @@ class Leftovers:
         members: dict[int, Member],
         offspring: dict[int, Offspring],
         tenures: Sequence[Tenure],
+        final: bool,
     ) -> list[tuple[Left, int | None]]:
         """Each with the pid of the process that it is, whose sizes the caller knows."""
         self._processes = {
@@ -92,9 +100,16 @@ class Leftovers:
         for pid, (*_, last) in by_pid.items():
             if last.died and (row := rows.get(pid)) and row.started <= last.died:
                 found.append((Left("process", OWN_PROCESS, f"pid {pid}", last, last.died), pid))
-        for name, clue in self._files.items():
-            if owner(clue) and (entry := traces.shm_entry(name)):
-                left = clue.left("descriptor", _pattern(name), f"{traces.SHM}/{name}", rows)
+        ended = {name: clue for name, clue in self._files.items() if owner(clue)}
+        owners = Counter(
+            pattern for pattern, _ in {(_pattern(n), c.owner) for n, c in ended.items()}
+        )
+        for name, clue in ended.items():
+            pattern = _pattern(name)
+            # The driver may have put it there for its workers, and may still remove it.
+            is_due = final or not clue.may_be_drivers or owners[pattern] >= _OWNERS_TO_BE_SURE
+            if is_due and (entry := traces.shm_entry(name)):
+                left = clue.left("descriptor", pattern, f"{traces.SHM}/{name}", rows)
                 found.append((replace(left, bytes_held=entry[0]), None))
         return found
 
@@ -104,7 +119,7 @@ class Leftovers:
         cpu, before = {pid: row.cpu_seconds for pid, row in rows.items()}, self._cpu
         self._entries, self._cpu = entries, cpu
         self._files = {name: clue for name, clue in self._files.items() if name in entries}
-        new = entries - (earlier or set())
+        new = {name for name in entries - (earlier or set()) if not name.startswith(_OPENMPS)}
         if not new or len(self._files) >= _MOST_FILES:
             return
         active = [pid for pid, seconds in cpu.items() if seconds != before.get(pid, seconds)]
@@ -113,12 +128,14 @@ class Leftovers:
             pid not in members and traces.is_our_users(pid)
             for pid in (*active, *(rows.keys() - before.keys()))
         )
+        has_driver = any(member.part == account.DRIVER for member in members.values())
         for name in new:
             pids = [pid for pid, names in users.items() if name in names]
             if (entry := traces.shm_entry(name)) is None or any(pid not in members for pid in pids):
                 continue
             if pids or not others_ran:
-                self._files[name] = _Clue(entry[1], {members[pid].maker or pid for pid in pids})
+                clue = _Clue(entry[1], {members[pid].maker or pid for pid in pids})
+                self._files[name], clue.may_be_drivers = clue, not pids and has_driver
 
 
 def _pattern(name: str) -> str:

@@ -54,8 +54,8 @@ class NodeWatch:
         self._pins = PinWatch()
         self._fit = StoreFit(place.name, place.suffix)
         self._leftovers = Leftovers()
-        self._outlook = Outlook(None, lambda: place.ray_config)
         self._room = Room(None, lambda: place.ray_config)
+        self._outlook = Outlook(self._room)
         parts = ("the account", "verdicts from outside", "the object store", "what is left behind")
         self._fuses = [Fuse(f"watching {part} on {place.name}") for part in parts]
         self._gpu_fuse = Fuse("the reading of GPU memory")
@@ -83,9 +83,6 @@ class NodeWatch:
         self._tell(sweep, found, rows)
         sweep.rising = self._outside.is_rising(seconds) or self._pins.is_rising(seconds)
         return sweep
-
-    def close(self) -> None:
-        self._outlook.close()
 
     def _account(
         self,
@@ -154,7 +151,9 @@ class NodeWatch:
         residents: dict[int, Resident],
         roster: Roster,
     ) -> None:
-        things = self._leftovers.step(rows, members, self._family.offspring, roster.tenures)
+        things = self._leftovers.step(
+            rows, members, self._family.offspring, roster.tenures, roster.final
+        )
         on_gpu = (self._gpu_fuse(device_bytes_by_pid) if things else None) or {}
         sized = []
         for left, pid in things:

@@ -141,6 +141,11 @@ class Finding:
         )
 
 
+def roughly(rate: float) -> tuple[float, float]:
+    """The range of a rate whose error was not measured."""
+    return 0.8 * rate, 1.25 * rate
+
+
 def states(findings: Iterable[Finding]) -> set[tuple[str, str, bool]]:
     """What is news when it changes. Rates and forecasts move all the time."""
     return {(finding.cause, finding.verdict, finding.alarming) for finding in findings}

@@ -52,7 +52,7 @@ class Agent:
             ray_config=system_config,
             link=ClusterLink(),
             roots=roots,
-            may_outlast=of_host(internals.waits_for_an_episode, False),
+            is_stuck=of_host(internals.waits_for_an_episode, False),
         )
 
     def step(self, iteration: int | None) -> Reading:

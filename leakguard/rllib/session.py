@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import threading
 import weakref
 from typing import Any
 
@@ -51,6 +52,7 @@ class Session:
         self._closed = False
         self._fuse = Fuse("watching the algorithm's process")
         self._workers_fuse = Fuse("watching the env runners")
+        self._closing = threading.Lock()
         self._mail = Timer("reading the env runners' mail", self._read_mail, _SECONDS_BETWEEN_MAIL)
         # In a trial, the cluster is for Tune's driver to watch.
         self._oversight = (
@@ -59,7 +61,6 @@ class Session:
         # RLlib has no callback for an algorithm's end, and users often never call stop().
         algorithm.cleanup = self._cleanup
         atexit.register(self.close)
-        weakref.finalize(algorithm, self.close).atexit = False
 
     def is_of_earlier_trial(self) -> bool:
         """Tune has reused the actor."""
@@ -92,7 +93,11 @@ class Session:
         self._workers.collect(self._journal)
         self._workers.ask(internals.remote_hosts(self._algorithm()), iteration)
 
-    def _read_mail(self) -> float:
+    def _read_mail(self) -> float | None:
+        # A finalizer could not do this: the collector runs it inside anyone's locks.
+        if self._algorithm() is None:
+            self.close()
+            return None
         self._workers.read_mail(self._journal)
         return _SECONDS_BETWEEN_MAIL
 
@@ -121,7 +126,7 @@ class Session:
         type(algorithm).cleanup(algorithm)  # type: ignore[union-attr]
 
     def close(self) -> None:
-        if not self._closed:
+        if self._closing.acquire(blocking=False):
             self._closed = True
             atexit.unregister(self.close)
             self._mail.stop()

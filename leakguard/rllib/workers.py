@@ -104,6 +104,8 @@ class Workers:
         self.collect(journal, SECONDS_TO_FINISH)
         self._pending.clear()
         self.read_mail(journal)
+        if self._post:
+            self._post.close()
 
     def _answers(self, timeout: float, only: str | None) -> Iterable[tuple[str, Reading]]:
         requests = [request for request, name in self._pending.items() if only in (None, name)]

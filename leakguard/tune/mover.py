@@ -3,6 +3,8 @@
 import weakref
 from typing import Any
 
+from ray.tune.result import TRAINING_ITERATION
+
 from leakguard.bridge.mailbox import Mailbox
 from leakguard.failsafe import Fuse
 from leakguard.tune.internals import moves
@@ -15,6 +17,11 @@ class Mover:
         self._fuse = Fuse("moving trials to fresh processes")
         self._fuse(moves.never_reuse, controller, lambda trial: self._fuse(self._is_spent, trial))
 
+    def on_start(self, trial: Any) -> None:
+        """A request of its last process is void, if a pause or a failure came before it."""
+        if trial.run_metadata.last_result.get(TRAINING_ITERATION):
+            self._fuse(self._mailbox.forget_move, trial.storage.trial_dir_name)
+
     def on_save(self, trial: Any) -> None:
         self._fuse(self._move_if_asked, trial)
 
@@ -22,8 +29,6 @@ class Mover:
         folder = trial.storage.trial_dir_name
         if (move := self._mailbox.move(folder)) and move.resume:
             moves.resume_elsewhere(self._controller(), trial)
-            if trial.status == trial.PENDING:
-                self._mailbox.forget_move(folder)
 
     def _is_spent(self, trial: Any) -> bool:
         folder = trial.storage.trial_dir_name

@@ -97,7 +97,7 @@ class Session:
             ray_config=system_config,
             link=ClusterLink(),
             roots=self._roots,
-            may_outlast=lambda: False,
+            is_stuck=lambda: False,
         )
         self._oversight = Oversight(settings, self._journal)
         self._sinks = controller and Fuse("the loggers")(Sinks, controller, self._latest)
@@ -136,6 +136,8 @@ class Session:
     def on_start(self, trial: Any) -> None:
         self._cost.note_start(trial.trial_id)
         self._trimmer.on_start(trial)
+        if self._mover:
+            self._mover.on_start(trial)
         self._fuses["insiders"](self._enter, trial)
 
     def _enter(self, trial: Any) -> None:

@@ -31,8 +31,9 @@ class Trimmer:
         self._running: weakref.WeakSet[Any] = weakref.WeakSet()
         self._acted: set[Fix] = set()
         self._ghosts: Ghosts | None = None
-        if controller and (shelf := self._trim(Shelf)):
-            self._ghosts = Ghosts(shelf, self._trim)
+        if controller:
+            self._ghosts = self._trim(lambda: Ghosts(Shelf(), self._trim))
+        if self._ghosts:
             self._trim(snapshot.stream_snapshots, controller, self._trim)
             self._loggers(leftovers.release_closed_event_files, controller, self._loggers)
             # A restored experiment brings its finished trials along.

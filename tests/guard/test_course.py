@@ -1,5 +1,8 @@
 """When a process is due to be restarted, on made-up readings."""
 
+import itertools
+
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -64,3 +67,19 @@ def test_restarts_that_free_nothing_back_off_and_end():
     (finding,) = course.last.findings
     assert finding.verdict == "leak"
     assert "did not help" in finding.fixes[0].action
+
+
+@pytest.mark.parametrize("rises", [[0, 3000], [2000, -2000] * 20, [500, 500, 500, -1500] * 10])
+def test_a_jump_or_a_sawtooth_far_from_the_limit_restarts_nothing(rises):
+    def rate(iteration):
+        return MIB * rises[iteration - 1] if iteration <= len(rises) else 0
+
+    assert live(60, 6000 * MIB, rate)[0] == []
+
+
+def test_a_good_restart_forgives_the_poor_ones_before_it():
+    frees = itertools.cycle([False, True])
+    restarts, _, _ = live(
+        1000, 800 * MIB, lambda _: 10 * MIB, lambda used: 500 * MIB if next(frees) else used
+    )
+    assert len(restarts) > 20

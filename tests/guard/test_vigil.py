@@ -46,3 +46,19 @@ def test_growth_that_is_about_to_end_the_run_needs_no_long_wait():
     growth = vigil.Growth("private_bytes", MIB, (MIB, MIB), 2 * MIB, (MIB, MIB), 0)
     assert stall.Stall(lambda: 1000 * MIB).excuses(growth, 100 * MIB)
     assert not stall.Stall(lambda: 50 * MIB).excuses(growth, 100 * MIB)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "free", "stuck", "excused"),
+    [
+        (75, 20_000, False, True),
+        (75, 5000, False, False),
+        (75, 20_000, True, False),
+        (700, 10**6, False, False),
+    ],
+)
+def test_a_first_iteration_may_be_loading_data(seconds, free, stuck, excused, monkeypatch):
+    first = stall.Stall(lambda: free * MIB, lambda: stuck)
+    monkeypatch.setattr(stall.Stall, "seconds", seconds)
+    growth = vigil.Growth("private_bytes", MIB, (MIB, MIB), 2 * MIB, (MIB, MIB), 0)
+    assert first.excuses(growth, 150 * MIB) == excused

@@ -10,7 +10,9 @@ from pathlib import Path
 import pytest
 
 from leakguard.node import watch
+from leakguard.node.left import Left, findings_on
 from leakguard.node.roster import Member, Pins, Place, RayletStats, Roster, Tenure
+from leakguard.probes import neighbours
 from leakguard.probes.table import ProcTable, PsutilTable, Resident, Row
 from leakguard.records import account, format
 from tests.support import MIB
@@ -72,6 +74,13 @@ def test_a_reused_actor_gets_its_grace_from_its_death_and_not_from_its_first_tri
     assert found(node.sweep(Roster(tenures=tuple(trials), final=True), None)) == []
 
 
+@pytest.mark.parametrize(("actors", "expected"), [((1, 2, 3), 0), ((1, 1, 1), 1)])
+def test_reused_actors_may_each_keep_one(actors, expected):
+    owners = [Tenure(f"trial:{n}", str(n), pid, 0.0, 1.0) for n, pid in enumerate(actors)]
+    things = [Left("process", "subprocess sim", "", owner, None) for owner in owners]
+    assert len(findings_on(things, 100.0, final=False)[0]) == expected
+
+
 class MadeUp:
     """A raylet, a GCS and a worker, and a clock that each sweep moves on by a second."""
 
@@ -103,7 +112,7 @@ class MadeUp:
             self.seconds += 1
             self.sizes = sizes(self.seconds)
             findings += found(self.node.sweep(Roster(**roster), stats(self.seconds)))
-        self.node.close()
+        neighbours.withdraw()
         return findings
 
 
@@ -161,3 +170,18 @@ def test_a_closed_file_in_shm_is_blamed_only_if_no_other_program_ran(stranger_wo
         file.unlink()
     left = [(each.process, each.kind, each.bytes_held) for each in findings]
     assert left == [("trial:a", "descriptor", MIB)] * (not stranger_works)
+
+
+def test_a_file_that_may_be_the_drivers_is_judged_only_at_the_end(monkeypatch):
+    made_up, file = MadeUp(monkeypatch), Path(f"/dev/shm/dataset-{uuid.uuid4()}")
+    began, members = time.time() - 100, (Member(1_000_002, "driver", account.DRIVER),)
+    ended = {"members": members, "tenures": (Tenure("a", None, 7, began, began + 20, began + 20),)}
+    made_up.sweeps(1, members=members)
+    file.write_bytes(b"x" * MIB)
+    try:
+        os.utime(file, (began + 10, began + 10))
+        assert made_up.sweeps(2, **ended) == []
+        (finding,) = made_up.sweeps(1, **ended, final=True)
+    finally:
+        file.unlink()
+    assert "may instead be" in finding.description

@@ -15,6 +15,7 @@ stall._SECONDS_UNWATCHED /= 10
 
 
 def endless(guard):
+    guard.step()
     episode, deadline = [], time.monotonic() + 40
     while not guard.findings and time.monotonic() < deadline:
         episode.append(b"x" * MIB)

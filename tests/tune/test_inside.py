@@ -1,5 +1,6 @@
 """Plain trainables, watched from inside with nothing but the callback."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -10,6 +11,7 @@ import ray
 from ray import tune
 from ray.util.placement_group import placement_group, remove_placement_group
 
+from leakguard import Guard
 from leakguard.tune import TuneLeakGuard
 from tests.support import MIB, findings, ours
 
@@ -89,3 +91,17 @@ def test_what_trials_leave_behind_is_one_finding_for_each_sort(tmp_path):
         ("placement group", "process", 2),
     }
     assert {each.process for each in found} <= {f"trial:{t.trial_id}" for t in analysis.trials}
+
+
+def test_a_guard_in_a_forked_child_of_a_trial_does_without_ray(tmp_path):
+    def simulate():
+        with Guard() as guard:
+            guard.step()
+
+    def train(config):
+        child = multiprocessing.get_context("fork").Process(target=simulate, daemon=True)
+        child.start()
+        child.join(60)
+        return {"status": child.exitcode}
+
+    assert run(train, tmp_path)[0].trials[0].last_result["status"] == 0

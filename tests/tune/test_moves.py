@@ -5,6 +5,7 @@ import os
 import tempfile
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.callbacks.callbacks import RLlibCallback
 
 from benchmarks.corpus.on_rllib import OldStackBuffer
+from leakguard.bridge.checkpoint import request_checkpoint
 from leakguard.records import format
 from leakguard.tune import TuneLeakGuard
 from tests.rllib.configs import built, guard, on_stack
@@ -107,6 +109,9 @@ def test_a_trial_that_cannot_resume_is_told_so_and_left_running(tmp_path):
 
 
 def test_a_checkpoint_that_would_fail_is_not_asked_for(tmp_path):
+    old_style = SimpleNamespace(save_checkpoint=lambda folder: f"{folder}/model.pt")
+    assert request_checkpoint(old_style, {}) is None
+
     class Unsavable(a_class()):
         def save_checkpoint(self, folder):
             return {"lock": threading.Lock()}

@@ -7,7 +7,7 @@ from statistics import linear_regression
 
 from leakguard.fixes.no_grad.graphs import Graph
 from leakguard.fixes.no_grad.hooks import Hook
-from leakguard.records.finding import Finding, Fix
+from leakguard.records.finding import Finding, Fix, roughly
 
 PATIENCE = 14
 """Iterations that a graph must outlive before it counts as piled up."""
@@ -115,7 +115,7 @@ class Pile:
             verdict="fixed" if fixed else "leak",
             kind="autograd-graph",
             bytes_per_iteration=rate,
-            bytes_per_iteration_range=(0.8 * rate, 1.25 * rate),
+            bytes_per_iteration_range=roughly(rate),
             hook=self.hook.name,
             source=self.hook.source,
             owner="user",

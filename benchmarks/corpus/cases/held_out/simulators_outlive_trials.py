@@ -1,4 +1,4 @@
-"""Each trial starts a simulator in a session of its own, and never ends it.
+"""Each trial starts a simulator through a launcher, and never ends it.
 
 ---
 leaks: [{kind: process, holders: [subprocess sleep]}]
@@ -16,7 +16,7 @@ from benchmarks.corpus.on_tune import experiment
 class Driving(tune.Trainable):
     def setup(self, config: dict) -> None:
         # It ends by itself, so that the case leaves nothing for long.
-        self.simulator = subprocess.Popen(["sleep", "40"], start_new_session=True)
+        self.simulator = subprocess.Popen("setsid sleep 40 &", shell=True)
 
     def step(self) -> dict:
         return {"alive": self.simulator.poll() is None}
