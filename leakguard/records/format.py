@@ -11,6 +11,8 @@ from leakguard.records.sample import ResultSample, Sample
 VERSION = 1
 PREFIX = "leakguard-"
 SUFFIX = ".jsonl"
+INSIDER = "trial"
+"""The start of the stream's name for a guard that Tune's driver sent into a trial."""
 
 
 class _Line(msgspec.Struct, frozen=True, tag_field="type"):

@@ -139,7 +139,8 @@ def read_run(
             elif isinstance(line, format.Header):
                 files.setdefault(header.stream, []).append(path)
                 starts.add(header.started)
-                if header.trial:
+                # A sweep of short trials is judged by its driver, unless the user guards them.
+                if header.trial and not header.stream.startswith(format.INSIDER):
                     in_trials.add(header.stream)
             elif isinstance(line, format.EndLine):
                 finished.add(header.stream)

@@ -23,7 +23,7 @@ from leakguard.guard.vigil import Rank, Vigil
 from leakguard.guard.watcher import Reading, Watcher
 from leakguard.probes.malloc import malloc_bytes
 from leakguard.probes.process import read_memory
-from leakguard.records.format import FixLine
+from leakguard.records.format import INSIDER, FixLine
 from leakguard.settings import Settings
 from leakguard.tune.internals import trainables
 
@@ -62,7 +62,7 @@ class _Stay:
 
     def __init__(self, link: TrialLink, settings: Settings) -> None:
         self.link = link
-        self.desk = Desk(settings, "trial", link)
+        self.desk = Desk(settings, INSIDER, link)
         self.rescue = Rescue(self.desk, link, settings.mode == "fix")
         self.bytes_at_start = _bytes_in_use()
         self.steps = self.saved_at = self.steps_between_saves = 0

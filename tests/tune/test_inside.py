@@ -12,6 +12,7 @@ from ray import tune
 from ray.util.placement_group import placement_group, remove_placement_group
 
 from leakguard import Guard
+from leakguard.cli.check import check
 from leakguard.tune import TuneLeakGuard
 from tests.support import MIB, findings, ours
 
@@ -71,6 +72,7 @@ def test_short_trials_in_a_reused_actor(keeps, tmp_path, capsys):
     assert [each.holder.endswith("Models.loaded") for each in found] == [True] * keeps
     assert all("reused actor" in each.advice for each in found)
     assert len(ours(capsys.readouterr().err)) == 1 + keeps
+    assert check(str(tmp_path), as_json=False) == keeps
 
 
 def test_what_trials_leave_behind_is_one_finding_for_each_sort(tmp_path):

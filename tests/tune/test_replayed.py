@@ -46,7 +46,7 @@ def rig(tmp_path, monkeypatch):
 
 def complaints(caplog):
     """A replayed trial has no actor to be watched from."""
-    return [line for line in ours(caplog.text) if "from inside" not in line]
+    return ours(caplog.text)
 
 
 def growth_and_spike(rig, work, times):
