@@ -7,6 +7,7 @@ import gc
 import hashlib
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -85,7 +86,7 @@ def main() -> None:
     for kind in KINDS:
         commands = ([sys.executable, "-m", __spec__.name, kind, str(on)] for on in (False, True))
         outputs = (subprocess.check_output(each, env=os.environ | variables) for each in commands)
-        bare, guarded = (json.loads(output.splitlines()[-1]) for output in outputs)
+        bare, guarded = (json.loads(re.search(rb'\{"growth.*', output)[0]) for output in outputs)
         print(
             f"{kind}: {bare['growth'] / 1024:.0f} KiB an iteration bare, "
             f"{guarded['growth'] / 1024:.0f} guarded; {1 - guarded['growth'] / bare['growth']:.1%} "

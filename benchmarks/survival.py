@@ -9,6 +9,7 @@ import argparse
 import ctypes
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -151,7 +152,7 @@ def start(case: str, length: int, guarded: bool) -> subprocess.Popen:
 
 
 def outcome(name: str, arm: subprocess.Popen) -> dict:
-    figures = json.loads(arm.communicate()[0].splitlines()[-1])
+    figures = json.loads(re.search(r'(?m)^\{".*', arm.communicate()[0])[0])
     print(name, figures, flush=True)
     return figures
 
