@@ -30,6 +30,7 @@ LEAK_AN_ITERATION = 24 * MIB
 HEADROOM = 2100 * MIB
 """From just before Ray starts. The processes themselves take over half of it."""
 RESTART_EVERY = 300.0
+KEPT = ("training_iteration", "num_env_steps_sampled_lifetime", "timestamp", "env_runners")
 ROOM_IN_RUNNER = 450 * MIB
 
 
@@ -71,7 +72,8 @@ def ppo(a_step: int = 0, a_second: float = 0.0, an_iteration: int = 0) -> object
     return config
 
 
-def train(config: object, folder: str, stop: dict, settings: dict | None) -> tuple[list, object]:
+def train(config: object, folder: str, stop: dict, settings: dict | None) -> tuple[list, str]:
+    """The results, and the error that ended the run."""
     from ray import tune
 
     from leakguard.rllib import RLlibLeakGuard
@@ -82,9 +84,17 @@ def train(config: object, folder: str, stop: dict, settings: dict | None) -> tup
         config.callbacks(RLlibLeakGuard.with_settings(**settings))
         callbacks.append(TuneLeakGuard(**settings))
     options = {"storage_path": folder, "verbose": 0, "raise_on_failed_trial": False}
-    (trial,) = tune.run("PPO", config=config, stop=stop, callbacks=callbacks, **options).trials
-    lines = Path(trial.path, "result.json").read_text().splitlines()
-    return list(map(json.loads, lines)), trial
+    results = []
+
+    class Keeps(tune.Callback):
+        def on_trial_result(self, *args: object, result: dict, **info: object) -> None:
+            results.append({key: result[key] for key in KEPT})
+
+    try:
+        tune.run("PPO", config=config, stop=stop, callbacks=[*callbacks, Keeps()], **options)
+    except RuntimeError as error:  # Tune itself fails when Ray kills the trial's process.
+        return results, str(error)
+    return results, "".join(path.read_text() for path in Path(folder).rglob("error.txt"))
 
 
 def survive(where: str, iterations: int, guarded: bool, folder: str) -> dict:
@@ -102,15 +112,13 @@ def survive(where: str, iterations: int, guarded: bool, folder: str) -> dict:
         in_runner = where == "runner"
         config = ppo(LEAK_AN_ITERATION // STEPS * in_runner, 0, LEAK_AN_ITERATION * (not in_runner))
         stop = {"training_iteration": iterations}
-        results, trial = train(config, folder, stop, {} if guarded else None)
-        error = Path(trial.error_file).read_text() if trial.error_file else ""
+        results, error = train(config, folder, stop, {} if guarded else None)
     done.set()
     numbers = [result["training_iteration"] for result in results]
     sampled = [result["num_env_steps_sampled_lifetime"] for result in results]
     fixes = [fix for each in read_run(folder_at(folder)).findings for fix in each.fixes]
     return {
         "iterations": len(results),
-        "status": trial.status,
         "killed for memory": "running low on memory" in error,
         "no gap or repeat": numbers == list(range(1, len(numbers) + 1)),
         "steps an iteration": sorted({b - a for a, b in pairwise(sampled)}),
