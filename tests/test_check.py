@@ -1,7 +1,6 @@
 import json
 import shutil
 
-import fsspec
 import pytest
 
 from leakguard import Finding
@@ -81,6 +80,7 @@ def test_a_trial_that_only_a_timer_watched_leaves_the_count_to_the_driver(tmp_pa
 
 def test_check_and_report_read_a_storage_uri(tmp_path, capsys):
     everything(tmp_path)
+    fsspec = pytest.importorskip("fsspec", reason="URIs need the extra `tune`")
     store, uri = fsspec.filesystem("memory"), f"fsspec+memory://bucket/{tmp_path.name}"
     store.put(str(tmp_path), f"bucket/{tmp_path.name}", recursive=True)
     assert main(["check", uri]) == 1

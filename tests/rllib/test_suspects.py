@@ -1,6 +1,7 @@
 """RLlib's own ways to leak, and a graph in a Learner, each on a real run."""
 
 import itertools
+import time
 
 import gymnasium as gym
 import numpy as np
@@ -112,3 +113,35 @@ def test_a_running_average_in_a_remote_learner(tmp_path):
     assert (finding.process, finding.kind) == ("learner:0", "autograd-graph")
     assert finding.holder == "learner.average"
     assert finding.source_text == "self.average = 0.9 * self.average + 0.1 * spread"
+
+
+def test_a_remote_runner_whose_first_iteration_never_ends(tmp_path):
+    told = tmp_path / "told"
+
+    class Endless(gym.Env):
+        observation_space = gym.spaces.Box(0, 1, (32768,), np.float32)
+        action_space = gym.spaces.Discrete(2)
+
+        def __init__(self, config):
+            from leakguard.guard import stall
+
+            stall.SECONDS_OVERDUE = 10
+            self.steps = 0
+
+        def reset(self, **options):
+            return np.ones(32768, np.float32), {}
+
+        def step(self, action):
+            time.sleep(0.03)
+            self.steps += 1
+            ends = told.exists() or self.steps > 5000
+            return np.ones(32768, np.float32), 0.0, False, ends, {}
+
+    found = []
+    watching = guard(tmp_path, on_finding=lambda finding: (found.append(finding), told.touch()))
+    config = ppo("new", watching, runners=1, env=Endless).training(minibatch_size=None)
+    with built(config.env_runners(batch_mode="complete_episodes", sample_timeout_s=None)) as algo:
+        algo.train()
+    assert (found[0].process, found[0].verdict) == ("env_runner:1", "leak")
+    assert "TimeLimit" in found[0].advice
+    assert found[0].bytes_per_second > 0
