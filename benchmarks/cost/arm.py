@@ -21,9 +21,9 @@ class Training:
     """PPO on the new API stack or IMPALA on the old, with RLlib's default sizes."""
 
     def __init__(self, workload: str, arm: str, folder: str) -> None:
-        from ray.rllib.algorithms.callbacks import MemoryTrackingCallbacks
         from ray.rllib.algorithms.impala import IMPALAConfig
         from ray.rllib.algorithms.ppo import PPOConfig
+        from ray.rllib.callbacks.callbacks import MemoryTrackingCallbacks
 
         if workload == "ppo":
             config = PPOConfig().training(train_batch_size_per_learner=1000, num_epochs=10)

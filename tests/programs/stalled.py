@@ -7,6 +7,7 @@ import leakguard
 from leakguard.guard import stall, vigil
 
 MIB = 1 << 20
+episode = []
 vigil.TICK /= 10
 vigil._IDLE_SECONDS /= 10
 vigil._IDLE_PER_BUSY /= 10
@@ -16,7 +17,7 @@ stall._SECONDS_UNWATCHED /= 10
 
 def endless(guard):
     guard.step()
-    episode, deadline = [], time.monotonic() + 40
+    deadline = time.monotonic() + 40
     while not guard.findings and time.monotonic() < deadline:
         episode.append(b"x" * MIB)
         time.sleep(0.02)
