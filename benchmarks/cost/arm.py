@@ -14,7 +14,7 @@ from leakguard.probes.process import read_memory
 
 TRIALS = 100
 # Longer than RLlib's guard waits before it starts to watch the cluster.
-SECONDS_OF_WARM_UP = 14
+SECONDS_OF_WARM_UP = 20
 
 
 class Training:

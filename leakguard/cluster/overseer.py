@@ -5,7 +5,6 @@ any actor would keep that node from being scaled down.
 """
 
 import math
-import threading
 import time
 import uuid
 from collections import Counter
@@ -23,7 +22,7 @@ from leakguard.cluster import internals
 from leakguard.cluster.internals import Node
 from leakguard.cluster.registry import Registry
 from leakguard.cluster.watcher import LeakguardNodeWatcher, start_on
-from leakguard.guard.timer import Timer
+from leakguard.failsafe import Fuse
 from leakguard.node.left import FINAL_SECONDS_OF_GRACE, SECONDS_OF_GRACE, findings_on
 from leakguard.node.roster import Roster
 from leakguard.node.watch import Sweep
@@ -34,7 +33,7 @@ _SECONDS_IDLE = SECONDS_OF_GRACE + 5
 _SECONDS_FOR_ANSWERS = 3.0
 _SECONDS_BEFORE_RETRY = 30.0
 _TRIES = 3
-_IDLE_PER_BUSY = 600
+_IDLE_PER_BUSY = 1000
 _IDLE_PER_BUSY_WHEN_RISING = 40
 _MOST_TASK_RECORDS = 100_000
 _LEFT_BEHIND = ("cluster", 0)
@@ -66,27 +65,32 @@ class LeakguardOverseer:
         self._left: tuple[Finding, ...] = ()
         self._tasks = 0
         self._cost = 0.0
-        self._lock = threading.Lock()
-        self._timer = Timer("the watch on the cluster", self._tick)
+        self._started = time.monotonic()
 
-    def finish(self) -> None:
-        """Waits only if something may have been left behind."""
-        self._timer.stop()
+    def run(self) -> None:
+        """Until the driver's guard closes. One long call costs less than an actor that waits for
+        calls, which Ray wakes a hundred times a second."""
+        fuse, due = Fuse("the watch on the cluster"), 0.0
+        while (host := self._board.host()) is None or not host.closing:
+            if time.monotonic() >= due:
+                due = time.monotonic() + (fuse(self._routine_round) or 0.0)
+            time.sleep(min(0.1 + (time.monotonic() - self._started) / 200, 1.0))
+        # It waits only if something may have been left behind.
         deadline = time.monotonic() + FINAL_SECONDS_OF_GRACE + 2
-        with self._lock:
-            while self._round(final=True) and time.monotonic() < deadline:
-                time.sleep(0.3)
+        while fuse(self._round, final=True) and time.monotonic() < deadline:
+            time.sleep(0.3)
 
-    def _tick(self) -> float:
+    def _routine_round(self) -> float:
+        """Returns the seconds until the next. Most actors start early, so it is brisk at first."""
         started = time.thread_time()
-        with self._lock:
-            waiting = self._round(final=False)
+        waiting = self._round(final=False)
         sweeps = [station.last for station in self._stations.values()]
         spent = max(time.thread_time() - started, *(sweep.cpu_seconds for sweep in sweeps))
         cost, self._cost = min(spent, self._cost), spent
-        urgent = waiting or any(sweep.rising for sweep in sweeps)
-        idle = _IDLE_PER_BUSY_WHEN_RISING if urgent else _IDLE_PER_BUSY
-        return min(max(idle * cost, 1.0), 5.0 if urgent or idle * cost < 30 else 20.0)
+        if waiting or any(sweep.rising for sweep in sweeps):
+            return min(max(_IDLE_PER_BUSY_WHEN_RISING * cost, 1.0), 5.0)
+        age = time.monotonic() - self._started
+        return min(max(_IDLE_PER_BUSY * cost, 1.0), 2 + age / 5, 20.0)
 
     def _round(self, final: bool) -> bool:
         """Returns whether something is within its time of grace."""

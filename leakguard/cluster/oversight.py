@@ -22,7 +22,7 @@ from leakguard.guard.timer import Timer
 from leakguard.settings import Settings
 
 _SECONDS_BETWEEN_BEATS = 10.0
-_SECONDS_TO_FINISH = 10.0
+_SECONDS_TO_FINISH = 15.0
 _SECONDS_FOR_LOOKS = 6.0
 _RESTARTS = 3
 
@@ -72,7 +72,7 @@ class Oversight:
             self._fuse(self._take_office)
             if self._term:
                 self._term.tend(self._journal)
-        return 1.0
+        return 2.0
 
     def _take_office(self) -> None:
         with self._lock, connection():
@@ -108,6 +108,7 @@ class _Term:
         self._overseer: Any = start_on(
             node, LeakguardOverseer, self._post.address, driver, since, max_restarts=_RESTARTS
         )
+        self._run = self._overseer.run.options(max_task_retries=_RESTARTS).remote()
 
     def tend(self, journal: Journal) -> None:
         self._post.deliver(journal)
@@ -124,7 +125,7 @@ class _Term:
         self.board.pin_up(replace(self._host, closing=True))
         deadline = time.monotonic() + _SECONDS_FOR_LOOKS
         try:
-            ray.get(self._overseer.finish.remote(), timeout=_SECONDS_TO_FINISH)
+            ray.get(self._run, timeout=_SECONDS_TO_FINISH)
         except RayError as error:
             cause = str(error).strip().splitlines()[-1]
             journal.notice(f"the last sweep of the cluster is missing. Cause: {cause}")

@@ -13,7 +13,7 @@ from leakguard.failsafe import Fuse
 from leakguard.node.roster import Place, RayletStats, Roster
 from leakguard.node.watch import NodeWatch, Sweep
 
-_IDLE_PER_BUSY = 300
+_IDLE_PER_BUSY = 500
 _IDLE_PER_BUSY_WHEN_RISING = 30
 
 

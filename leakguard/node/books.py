@@ -11,7 +11,7 @@ from leakguard.records.account import Account
 
 _SECONDS_A_SWEEP = 0.025
 _SECONDS_AT_THE_END = 1.0
-_IDLE_PER_BUSY = 400
+_IDLE_PER_BUSY = 1000
 _SECONDS_VALID = 300.0
 
 

@@ -26,7 +26,7 @@ from leakguard.rllib.workers import Workers
 from leakguard.settings import Settings
 
 _SECONDS_TO_MOVE_IN = 10.0
-_SECONDS_BETWEEN_MAIL = 3.0
+_SECONDS_BETWEEN_MAIL = 5.0
 # An algorithm that is built only to be looked at needs no watch on the cluster.
 _SECONDS_BEFORE_OVERSIGHT = 10.0
 
