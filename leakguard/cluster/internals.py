@@ -135,7 +135,10 @@ def group(group_id: str) -> Group | None:
 
 
 def _accessor() -> Any:
-    return state.state._connect_and_get_accessor()
+    if hasattr(state.state, "_connect_and_get_accessor"):
+        return state.state._connect_and_get_accessor()
+    state.state._check_connected()  # Ray 2.50
+    return state.state.global_state_accessor
 
 
 def _node_stats(node: Node, with_refs: bool) -> Any:

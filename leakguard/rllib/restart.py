@@ -6,6 +6,7 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayError
+from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 
 _SECONDS_TO_STOP = 15.0
 _SECONDS_TO_START = 180.0
@@ -20,7 +21,7 @@ def restart_runner(algorithm: Any, process: str, iteration: int) -> None:
     manager = group._worker_manager
     old = manager.actors()[index]
     config = _reseeded(group._remote_config, f"{process} {iteration}")
-    state = _retire(old, config.enable_env_runner_and_connector_v2)
+    state, counter = _retire(old, config.enable_env_runner_and_connector_v2)
 
     manager.set_actor_state(index, healthy=False)
     # Letting Ray restart it would use up the allowance that the user has set for real failures.
@@ -39,7 +40,7 @@ def restart_runner(algorithm: Any, process: str, iteration: int) -> None:
     restored = algorithm.restore_env_runners(group)
     # RLlib restores from its local runner, which under IMPALA still has the initial weights.
     if state is not None:
-        ray.get(new.set_state.remote(state), timeout=_SECONDS_TO_START)
+        ray.get(new.__ray_call__.remote(_take_over, state, counter), timeout=_SECONDS_TO_START)
     elif config.enable_env_runner_and_connector_v2:
         group.sync_weights(
             from_worker_or_learner_group=algorithm.learner_group,
@@ -63,11 +64,25 @@ def _reseeded(config: Any, occasion: str) -> Any:
     return config
 
 
-def _retire(runner: Any, has_state: bool) -> Any:
+def _retire(runner: Any, has_state: bool) -> tuple[Any, str | None]:
     """Its weights and connector state, if it answers. Closing its envs ends their simulators."""
-    state = None
+    state = counter = None
     with suppress(RayError):
         if has_state:
-            state = ray.get(runner.get_state.remote(inference_only=True), timeout=_SECONDS_TO_STOP)
+            state, counter = ray.get(
+                runner.__ray_call__.remote(_hand_over), timeout=_SECONDS_TO_STOP
+            )
         ray.get(runner.stop.remote(), timeout=_SECONDS_TO_STOP)
-    return state
+    return state, counter
+
+
+def _hand_over(runner: Any) -> tuple[Any, str | None]:
+    """Ray 2.50 tells runners' counts of steps apart by an id, and would add a new one's whole."""
+    steps = runner.metrics.stats.get(NUM_ENV_STEPS_SAMPLED_LIFETIME)
+    return runner.get_state(inference_only=True), getattr(steps, "id_", None)
+
+
+def _take_over(runner: Any, state: Any, counter: str | None) -> None:
+    runner.set_state(state)
+    if counter:
+        runner.metrics.stats[NUM_ENV_STEPS_SAMPLED_LIFETIME].id_ = counter

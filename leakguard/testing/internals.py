@@ -31,6 +31,8 @@ def registered_env(name: str) -> Callable[[Any], Any] | None:
 @contextmanager
 def built(config: Any) -> Iterator[Any]:
     """An algorithm that leaves no folder, thread or Ray behind."""
+    from ray.rllib.algorithms import algorithm as algorithms
+
     from leakguard.rllib.launcher import leave_unguarded
 
     cls = config.algo_class
@@ -45,7 +47,10 @@ def built(config: Any) -> Iterator[Any]:
         # An RLlibLeakGuard among the user's callbacks would fix what the check is to find.
         leave_unguarded(algorithm)
         # Outside Tune, the log folder is always made in ~/ray_results.
-        with mock.patch.object(trainable, "DEFAULT_STORAGE_PATH", folder):
+        with (
+            mock.patch.object(trainable, "DEFAULT_STORAGE_PATH", folder),
+            mock.patch.object(algorithms, "DEFAULT_STORAGE_PATH", folder, create=True),
+        ):
             algorithm.__init__(config=config)
         stack.callback(_stop_learner_thread, algorithm)
         stack.callback(algorithm.stop)

@@ -33,7 +33,9 @@ with embedded_ray(num_cpus=1), ClusterGuard(output_dir="records"):
     workers = [Worker.remote() for _ in range(3)]
     batch = ray.put(np.ones(200 * MIB, np.uint8))
     ray.get([workers[0].fork.remote(), *(worker.read.remote(batch) for worker in workers)])
-    while not any("notice" in path.read_text() for path in Path("records").glob("*.jsonl")):
+    for _ in range(300):
+        if any("notice" in path.read_text() for path in Path("records").glob("*.jsonl")):
+            break
         time.sleep(0.2)
     time.sleep(2)
     run = [psutil.Process(), *psutil.Process().children(recursive=True)]

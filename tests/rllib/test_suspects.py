@@ -108,7 +108,8 @@ class Averaging(PPOTorchLearner):
 
 
 def test_a_running_average_in_a_remote_learner(tmp_path):
-    config = ppo("new", guard(tmp_path)).learners(num_learners=1, learner_class=Averaging)
+    config = ppo("new", guard(tmp_path)).learners(num_learners=1)
+    config._learner_class = Averaging  # Versions of Ray disagree on which method sets it.
     finding = first_leak(config, tmp_path)
     assert (finding.process, finding.kind) == ("learner:0", "autograd-graph")
     assert finding.holder == "learner.average"

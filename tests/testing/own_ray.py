@@ -26,13 +26,19 @@ class KeepsGraphs(RLlibCallback):
         self.total = self.total + self.weight.exp().exp().mean()
 
 
+def running_children():
+    """Ray's agents can take a moment longer to end than Ray does."""
+    _, alive = psutil.wait_procs(psutil.Process().children(recursive=True), timeout=20)
+    return [child.cmdline()[:3] for child in alive if child.status() != psutil.STATUS_ZOMBIE]
+
+
 def state():
     return {
         "config": repr(vars(config)),
         "ray": ray.is_initialized(),
         "threads": threading.active_count(),
         "torch": torch.get_num_threads(),
-        "children": len(psutil.Process().children(recursive=True)),
+        "children": running_children(),
         "home": os.listdir(os.path.expanduser("~")),
         "ray's variables": {name: value for name, value in os.environ.items() if "RAY" in name},
         "registered": check_leaks("mine", seconds=500, max_steps=4500).subject,

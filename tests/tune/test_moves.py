@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import tempfile
 import threading
 from pathlib import Path
@@ -27,10 +28,10 @@ STEP = 16 * MIB
 ITERATIONS = 70
 
 
-def run(trainable, folder, limit=LIMIT, **arguments):
+def run(trainable, folder, *others, limit=LIMIT, **arguments):
     callback = TuneLeakGuard(process_memory_limit=limit)
     return tune.run(
-        trainable, callbacks=[callback], storage_path=str(folder), verbose=0, **arguments
+        trainable, callbacks=[callback, *others], storage_path=str(folder), verbose=0, **arguments
     )
 
 
@@ -79,7 +80,15 @@ def a_function():
 
 @pytest.mark.parametrize(("make", "reuse"), [(a_class, False), (a_function, True)])
 def test_a_moved_trial_has_no_gap_and_no_repeat(make, reuse, tmp_path):
-    (trial,) = run(make(), tmp_path, reuse_actors=reuse).trials
+    class UploadsEarly(tune.Callback):
+        """Storage then has logs that are out of date, as it has between two of Tune's uploads."""
+
+        def on_trial_result(self, iteration, trials, trial, result, **info):
+            if result["training_iteration"] == 3:
+                shutil.copytree(trial.local_path, trial.path, dirs_exist_ok=True)
+
+    (trial,) = run(make(), tmp_path, UploadsEarly(), reuse_actors=reuse).trials
+    assert len(Path(trial.path, "progress.csv").read_text().splitlines()) == 1 + ITERATIONS
     reported = results(trial)
     assert [each["training_iteration"] for each in reported] == [*range(1, ITERATIONS + 1)]
     assert reported[-1]["total"] == sum(range(ITERATIONS))

@@ -4,8 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from ray.tune.experiment import Trial
+from ray.tune.logger import CSVLoggerCallback, JsonLoggerCallback
 from ray.tune.result import TRAINING_ITERATION
 from ray.tune.schedulers import TrialScheduler
+
+from leakguard.tune.internals.controller import each_callback
 
 
 def actor_of(trial: Any) -> Any:
@@ -35,3 +38,26 @@ def resume_elsewhere(controller: Any, trial: Any) -> None:
         del controller._queued_trial_decisions[trial.trial_id]
         controller._schedule_trial_pause(trial, should_checkpoint=False)
         controller._set_trial_status(trial, Trial.PENDING)
+        for logger in each_callback(controller):
+            if isinstance(logger, JsonLoggerCallback | CSVLoggerCallback):
+                _keep_local_file(logger, trial.trial_id)
+
+
+def _keep_local_file(logger: Any, trial_id: str) -> None:
+    """As a trial resumes, a logger puts the last upload of its file over the file itself, and so
+    loses the results since. For this once, it does not."""
+    hook = vars(logger).setdefault("_restore_from_remote", _Skipper(logger))
+    hook.trials.add(trial_id)
+
+
+class _Skipper:
+    def __init__(self, logger: Any) -> None:
+        self.trials: set[str] = set()
+        self._logger = logger
+
+    def __call__(self, file_name: str, trial: Any) -> None:
+        if trial.trial_id not in self.trials:
+            type(self._logger)._restore_from_remote(self._logger, file_name, trial)
+        self.trials.discard(trial.trial_id)
+        if not self.trials:
+            del self._logger._restore_from_remote
