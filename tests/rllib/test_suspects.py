@@ -21,7 +21,7 @@ def first_leak(config, folder):
     with built(config) as algorithm:
         while not any(finding.holder for finding in findings(folder)):
             assert algorithm.train()["training_iteration"] < 150
-    return findings(folder)[0]
+    return next(finding for finding in findings(folder) if finding.holder)
 
 
 class Corridor(gym.Env):
