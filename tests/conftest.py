@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -8,6 +9,13 @@ settings.load_profile("seeded")
 
 # RLlib imports TensorFlow wherever it is installed, which costs each process seconds.
 os.environ["RLLIB_TEST_NO_TF_IMPORT"] = "1"
+
+
+def pytest_collection_modifyitems(items):
+    parts = (Path(__file__).parent / "slow.txt").read_text().splitlines()
+    for item in items:
+        if any(part in item.name for part in parts):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)

@@ -1,12 +1,13 @@
 """numpy, gymnasium, torch, matplotlib and TensorFlow, all real."""
 
-import ctypes
 from collections import deque
 from types import SimpleNamespace
 
 import pytest
 
+from leakguard.explain import look
 from tests.explain.looking import MIB, explain, only_cause
+from tests.support import ROOT, python
 
 np = pytest.importorskip("numpy")
 torch = pytest.importorskip("torch")
@@ -49,8 +50,14 @@ def test_storage_that_numpy_and_torch_share_is_counted_once():
     assert only_cause(iterate, {"kept": kept}).bytes_per_iteration == pytest.approx(MIB, rel=0.01)
 
 
-def test_preallocated_arrays_are_bounded():
-    ctypes.CDLL(None).malloc_trim(0)  # Pages that earlier tests freed must not count as filled.
+def test_preallocated_arrays_are_bounded(tmp_path):
+    """In a fresh process, since what earlier tests leave in the heap changes the answer."""
+    program = "import tests.explain.test_libraries as here; here.preallocated_arrays_are_bounded()"
+    python("-c", program, cwd=tmp_path, env={"PYTHONPATH": str(ROOT)})
+
+
+def preallocated_arrays_are_bounded():
+    look.TIME_BOX = 120.0
     buffer = SimpleNamespace(obs=np.zeros((100, 2 * MIB), np.uint8), next=0)
     buffer.values = torch.empty((150, 2 * MIB), dtype=torch.uint8)
 

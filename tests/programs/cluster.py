@@ -54,7 +54,7 @@ class Parent:
     """Its child is made before any guard could get in."""
 
     def __init__(self):
-        self.child = Child.remote()
+        self.child = Child.options(resources={"far": 0.01}).remote()
 
     def step(self):
         return ray.get(self.child.step.remote())

@@ -1,6 +1,7 @@
 """The no_grad fix in each place where RLlib calls the user's code."""
 
 import gc
+import itertools
 from collections import deque
 
 import numpy as np
@@ -18,6 +19,13 @@ from tests.rllib.configs import STEPS, built, guard, ppo, train, weights
 from tests.support import KIB, findings, ours, samples
 
 pytestmark = pytest.mark.usefixtures("cluster")
+
+
+@pytest.fixture(autouse=True)
+def _no_watch_on_the_cluster(monkeypatch):
+    """Its start, at a moment set by the clock, would count as growth here."""
+    monkeypatch.setattr("leakguard.rllib.session._SECONDS_BEFORE_OVERSIGHT", 3600)
+
 
 # RLlib copies its config, so the hooks reach their body through this module.
 bodies = []
@@ -139,7 +147,9 @@ def test_code_that_needs_gradients_trains_the_same(place, body, iterations, verd
     actual, _ = run(guarded, trained := body(), iterations)
     assert np.array_equal(actual, expected)
     assert not torch.equal(trained.first, body().first)
-    assert [finding.verdict for finding in told] == verdicts
+    # A look may also find a ceiling, which is told to on_finding and is no alarm.
+    heard = [each.verdict for each in told if each.alarming or each.kind == "autograd-graph"]
+    assert [verdict for verdict, _ in itertools.groupby(heard)] == verdicts
 
 
 @pytest.mark.parametrize("no_grad", ["auto", "always"])

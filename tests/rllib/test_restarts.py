@@ -116,7 +116,7 @@ def test_ppo_goes_on_under_the_limit(stack, tmp_path, capsys):
 def test_impala_goes_on_with_the_trained_weights(stack, tmp_path):
     config = (
         on_stack(IMPALAConfig(), stack, guard(tmp_path, process_memory_limit=LIMIT))
-        .environment(leaky_env(MIB // 8))
+        .environment(leaky_env(MIB // 3))
         .env_runners(num_env_runners=1, rollout_fragment_length=STEPS)
         .learners(num_learners=0)
         .resources(num_gpus=0)
