@@ -6,7 +6,6 @@ once, with a limit that calls for a restart every five minutes.
 """
 
 import argparse
-import ctypes
 import json
 import os
 import re
@@ -34,13 +33,18 @@ KEPT = ("training_iteration", "num_env_steps_sampled_lifetime", "timestamp", "en
 ROOM_IN_RUNNER = 450 * MIB
 
 
-def leak(size: int) -> None:
-    malloc = ctypes.CDLL(None).malloc
-    malloc.restype = ctypes.c_void_p
-    ctypes.memset(malloc(size), 1, size)
+def leak(size: int, frees: bool = False) -> None:
+    """With `frees`, it does the same work and leaks nothing."""
+    from benchmarks.corpus import libc
+
+    address = libc.allocate(size)
+    if frees:
+        libc.free(address)
 
 
-def ppo(a_step: int = 0, a_second: float = 0.0, an_iteration: int = 0) -> object:
+def ppo(
+    a_step: int = 0, a_second: float = 0.0, an_iteration: int = 0, frees: bool = False
+) -> object:
     from gymnasium.envs.classic_control import CartPoleEnv
     from gymnasium.wrappers import TimeLimit
     from ray.rllib.algorithms.ppo import PPOConfig
@@ -52,7 +56,7 @@ def ppo(a_step: int = 0, a_second: float = 0.0, an_iteration: int = 0) -> object
         def step(self, action: int) -> tuple:
             now = time.monotonic()
             if size := a_step + round(a_second * (now - (self.last or now))):
-                leak(size)
+                leak(size, frees)
             self.last = now
             return super().step(action)
 
@@ -136,7 +140,7 @@ def throughput(seconds: int, guarded: bool, folder: str) -> dict:
         memory = psutil.Process(pids[-1]).memory_info()
         probe.stop()
         limit = round((memory.rss - memory.shared + ROOM_IN_RUNNER) / 0.95)
-        config = ppo(a_second=ROOM_IN_RUNNER / RESTART_EVERY * guarded)
+        config = ppo(a_second=ROOM_IN_RUNNER / RESTART_EVERY, frees=not guarded)
         settings = {"process_memory_limit": limit} if guarded else None
         started = time.time()
         stop = {"timestamp": started + seconds}
