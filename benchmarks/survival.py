@@ -172,7 +172,7 @@ def outcome(name: str, arm: subprocess.Popen) -> dict:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=("runner", "trial", "throughput"))
-    parser.add_argument("--seconds", type=int, default=650, help="of the throughput runs")
+    parser.add_argument("--seconds", type=int, default=345, help="of the throughput runs")
     parser.add_argument("--arm", nargs=2, type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     case = arguments.case

@@ -39,6 +39,8 @@ class Training:
             config.callbacks(RLlibLeakGuard.with_settings(output_dir=folder))
         elif arm == "MemoryTrackingCallbacks":
             config.callbacks(MemoryTrackingCallbacks)
+            if workload == "ppo":  # It raises there, and RLlib would restart a runner for ever.
+                config.env_runners(num_env_runners=0).build_algo().train()
         self._arm, self._algorithm = arm, config.build_algo()
         self._everywhere(lambda: watchers.start(arm))
         if arm == "leakguard":
