@@ -14,6 +14,8 @@ from leakguard.records.sample import Sample
 _MIB = 1 << 20
 # An iteration is a second. No look can find a ceiling here, so it takes more than inside.
 _SCALE = Scale(64 * _MIB, 4 * _MIB, 32 << 10, vast=512 * _MIB)
+_SECONDS_OF_IMPORTS = 600.0
+_BYTES_OF_IMPORTS = 1024 * _MIB
 _GCS_BYTES_A_RECORD = 8 << 10
 
 _DAEMON_ADVICE = {
@@ -70,6 +72,8 @@ class Outside:
             self._series[pid] = series
             private = resident.anonymous_bytes and resident.anonymous_bytes + resident.swapped_bytes
             growth = _add(series, seconds, private) if private else None
+            if _may_be_importing(series, seconds, private or 0):
+                growth = None
             if growth and not _is_bookkeeping(member, growth, seconds, gcs_records):
                 claims.append((member, self._claim(member, growth)))
             if seconds >= series.record_at:
@@ -111,6 +115,12 @@ def _add(series: _Series, seconds: float, private: int) -> Growth | None:
     series.floor = private
     series.judge.add(round(seconds), seconds, private)
     return series.judge.growth()
+
+
+def _may_be_importing(series: _Series, seconds: float, private: int) -> bool:
+    """On a crowded node, a new worker takes minutes to import torch, at an even pace."""
+    is_new = seconds - series.first_seen < _SECONDS_OF_IMPORTS
+    return series.member.part == account.WORKERS and is_new and private < _BYTES_OF_IMPORTS
 
 
 def _is_bookkeeping(member: Member, growth: Growth, seconds: float, gcs_records: int) -> bool:

@@ -128,6 +128,12 @@ def test_the_records_that_the_gcs_keeps_by_design_are_no_leak(monkeypatch):
     assert MadeUp(monkeypatch).sweeps(100, sizes, gcs_records=100_000) == []
 
 
+@pytest.mark.parametrize(("seconds", "leaks"), [(200, False), (600, True)])
+def test_a_new_worker_may_be_importing(seconds, leaks, monkeypatch):
+    findings = MadeUp(monkeypatch).sweeps(seconds, lambda s: {"worker": (0, s * 2 * MIB)})
+    assert bool(findings) == leaks
+
+
 def test_shared_pages_raise_no_alarm(monkeypatch):
     assert MadeUp(monkeypatch).sweeps(200, lambda s: {"worker": (s * 50 * MIB, 100 * MIB)}) == []
 

@@ -120,7 +120,7 @@ def watchers():
     return [a["Address"]["NodeID"] for a in alive if a["ActorClassName"].startswith("Leakguard")]
 
 
-def wait_for(condition, work=tuple, seconds=100):
+def wait_for(condition, work=tuple, seconds=240):
     deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:
         work()
