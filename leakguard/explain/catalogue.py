@@ -1,6 +1,6 @@
 """Holders inside libraries whose cure is known. They are recognised by name, with no imports."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from leakguard.records.finding import Kind
@@ -17,6 +17,7 @@ class Known:
     native: bool = False
     """Most of its memory is outside Python's heap."""
     noun: str | None = None
+    """What its items are. Such an entry is for that container, and not for what grows below it."""
 
 
 _ENDLESS_EPISODE = (
@@ -103,9 +104,10 @@ CATALOGUE = (
 )
 
 
-def known(names: Collection[str], types: Collection[str]) -> Known | None:
+def known(names: Sequence[str | None], types: Collection[str]) -> Known | None:
+    """`names` are those on the holder's path, its own first."""
     for entry in CATALOGUE:
-        if (entry.name is None or entry.name in names) and (
+        if (entry.name is None or entry.name in (names[:1] if entry.noun else names)) and (
             not entry.types or any(name in types for name in entry.types)
         ):
             return entry

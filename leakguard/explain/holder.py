@@ -55,7 +55,7 @@ def holder_at(look: Look, path: str, change: Change) -> Holder:
     item = peek.newest_item(value)
     along = [look.values(step)[0] for step in chain]
     known = catalogue.known(
-        {look.table.entries[step].name or "" for step in chain},
+        [look.table.entries[step].name for step in chain],
         {name for held in (item, *along) for name in peek.lineage(type(held))},
     )
     owner = _owner(look, chain)

@@ -172,6 +172,16 @@ def test_figures_that_are_never_closed():
 
 
 @pytest.mark.usefixtures("whole_heap")
+def test_plots_that_pile_up_in_one_open_figure():
+    pytest.importorskip("matplotlib").use("Agg")
+    plt = pytest.importorskip("matplotlib.pyplot")
+    cause = explain(lambda: plt.plot(np.ones(30_000)), steps=20).causes[0]
+    plt.close("all")
+    assert (cause.kind, cause.owner) == ("python-object", "matplotlib")
+    assert "ax.clear()" in cause.advice
+
+
+@pytest.mark.usefixtures("whole_heap")
 def test_a_tf_function_that_is_traced_for_each_python_value():
     tf = pytest.importorskip("tensorflow")
     steps = iter(range(10**6))
