@@ -67,12 +67,12 @@ class Writer:
             self._hurry.clear()
             last = self._closing.is_set()
             flushes = [self._flushes.popleft() for _ in range(len(self._flushes))]
-            if last:
-                unsent += self._take() + format.encode(format.EndLine())
-            elif not unsent:
-                unsent = self._take()
-            if self._append(unsent):
+            if unsent and not last and self._append(unsent):
                 unsent = b""
+            if last or not unsent:
+                unsent += self._take() + (format.encode(format.EndLine()) if last else b"")
+                if self._append(unsent):
+                    unsent = b""
             for flushed in flushes:
                 flushed.set()
             if last:

@@ -79,6 +79,19 @@ def test_storage_that_fails_is_logged_once_and_caught_up_with(tmp_path, monkeypa
     assert caplog.text.count("cannot write records") == 1
 
 
+def test_a_flush_after_storage_is_back_stores_what_came_meanwhile(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(writer, "SECONDS_BEFORE_RETRY", 300)
+    (blocker := tmp_path / "out").touch()
+    stream = Writer(LocalFolder(str(blocker)), "loop")
+    stream.write(sample_line(1))
+    wait_for(lambda: caplog.records)
+    stream.write(format.FindingsLine("env_runner:1", 7, (LEAK,)))
+    blocker.unlink()
+    stream.flush()
+    assert (len(samples(tmp_path)), findings(tmp_path)) == (1, (LEAK,))
+    stream.close()
+
+
 @pytest.mark.timeout(60)
 def test_storage_that_hangs_holds_nothing_up_and_loses_only_old_samples(tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "SECONDS_TO_CLOSE", 0.01)
