@@ -145,6 +145,19 @@ def test_each_signal_is_plotted_from_its_own_reading(tmp_path, charts):
     assert [chart.lives[0][-1][1] for chart in charts] == [900 * MIB, 7, 40_000, 500 * MIB]
 
 
+def test_a_leak_outside_the_gpus_tensors_is_plotted_without_them(tmp_path, charts):
+    torch = {"gpu_bytes": 50 * MIB, "gpu_reserved_bytes": 100 * MIB}
+    write(
+        tmp_path,
+        "a",
+        *readings("learner:0", 41, 10 * MIB, reading="gpu_process_bytes", **torch),
+        found(replace(LEAK, process="learner:0", signal="gpu_native_bytes", kind="gpu")),
+    )
+    text_of(tmp_path)
+    assert charts[0].lives[0][-1][1] == 800 * MIB
+    assert charts[0].forecast is not None
+
+
 def test_thinning_keeps_a_spike_and_both_ends(tmp_path, charts):
     lines = list(readings("driver", 20_000, 1))
     (lines[12_345],) = readings("driver", 1, first=12_346, private_bytes=GIB)

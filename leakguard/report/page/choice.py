@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field, fields
 
 from leakguard.records.finding import Finding, Fix, severity
-from leakguard.records.sample import Sample
+from leakguard.records.sample import GPU_NATIVE, Sample
 from leakguard.report.page.survey import Clock, Key, Source, Survey, key_of
 
 MOST_PLOTS = 24
@@ -15,7 +15,7 @@ MOST_NODE_PLOTS = 4
 _FEWEST_TIMED_READINGS = 3
 
 MEMORY = "private_bytes"
-_SAMPLED = frozenset(each.name for each in fields(Sample))
+_SAMPLED = frozenset((*(each.name for each in fields(Sample)), GPU_NATIVE))
 # A result with other keys each time stays the same size, while Tune's history of it grows.
 _OF_RESULTS = {"result_bytes": "result_bytes", "result_keys": "history_bytes"}
 
@@ -26,7 +26,7 @@ class Subject:
 
     key: Key
     reading: str
-    """A field of `Sample` or `ResultSample`."""
+    """An attribute of `Sample` or `ResultSample`."""
     findings: list[tuple[Source, Finding]] = field(default_factory=list)
     fixes: list[Fix] = field(default_factory=list)
 
@@ -99,8 +99,6 @@ def rank_trials(survey: Survey) -> list[RankedTrial]:
 def reading_of(finding: Finding) -> str:
     if finding.signal in _SAMPLED:
         return finding.signal
-    if finding.signal.startswith("gpu"):
-        return "gpu_bytes"
     return _OF_RESULTS.get(finding.signal, MEMORY)
 
 

@@ -25,6 +25,7 @@ _MOST_MARKS_NAMED = 4
 _READINGS = {
     MEMORY: "private memory",
     "gpu_bytes": "GPU memory",
+    "gpu_native_bytes": "GPU memory outside torch's reserve",
     "descriptors": "open descriptors",
     "shm_files": "files in /dev/shm",
     "result_bytes": "the size of each result",
