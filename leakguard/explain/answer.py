@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from leakguard.detect.scale import KIB
 from leakguard.explain import origin, remainder
 from leakguard.explain.bytecode import Place
 from leakguard.explain.cause import Cause, Explanation
@@ -12,10 +13,9 @@ from leakguard.explain.evidence import Interval, Snapshot, is_steady, sizes_of
 from leakguard.explain.gauges import MallocFlow
 from leakguard.explain.holder import Holder
 
-_KIB = 1024
-_SMALLEST = 48 * _KIB  # Over the whole window, which is sized to hold 3 MiB of growth.
-_SMALLEST_REMAINDER = 512 * _KIB
-_ALWAYS_WORTH_NAMING = 256 * _KIB  # An iteration.
+_SMALLEST = 48 * KIB  # Over the whole window, which is sized to hold 3 MiB of growth.
+_SMALLEST_REMAINDER = 512 * KIB
+_ALWAYS_WORTH_NAMING = 256 * KIB  # An iteration.
 _MAX_CAUSES = 8
 _DRIVES_RAY = re.compile(r"\.(train|evaluate|sample|fit|training_step|run)\(")
 
@@ -160,7 +160,6 @@ def _inheriting(one: _Growing, rest: float) -> _Growing:
 
 def _merged(growing: list[_Growing]) -> list[_Growing]:
     """Several items of one container are that container, and the same attribute is one cause."""
-    families = Counter((one.holder.family, one.is_bounded) for one in growing)
     groups: dict[tuple[object, ...], list[_Growing]] = defaultdict(list)
     for one in growing:
         family = one.holder.family
@@ -170,7 +169,7 @@ def _merged(growing: list[_Growing]) -> list[_Growing]:
             if other.holder.family == family and other.is_bounded == one.is_bounded
         ]
         dominant = max(other.size for other in siblings) > 0.9 * sum(o.size for o in siblings)
-        if family is not None and families[family, one.is_bounded] > 1 and not dominant:
+        if family is not None and len(siblings) > 1 and not dominant:
             description = f"whose items grow, such as {one.holder.description}"
             one = replace(one, holder=replace(one.holder, name=family, description=description))
             groups[family, one.is_bounded].append(one)

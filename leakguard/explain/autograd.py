@@ -11,14 +11,12 @@ from typing import Any
 
 from leakguard.explain import clock, frames, peek, standstill
 from leakguard.explain.heap import Heap
-from leakguard.explain.readers import Ledger, tensor_field
+from leakguard.explain.readers import NodeBytes, tensor_field
 
 _NODES_IN_A_GRAPH = 4_000
 _NODES_IN_ALL = 16_000
 _LEAF_SEQUENCE = 2**64 - 1  # The number of every AccumulateGrad node.
 _WAIT_FOR_BACKWARD = 0.2  # Seconds.
-
-NodeBytes = Callable[[list[Any], Ledger], int]
 
 
 class _BackwardIsRunning(Exception):

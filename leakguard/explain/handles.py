@@ -11,7 +11,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from leakguard.explain import peek
-from leakguard.explain.readers import Ledger, Reader, reader_for
+from leakguard.explain.readers import Ledger, Reader, nothing, reader_for
 
 _SHM = "/dev/shm"
 
@@ -29,7 +29,7 @@ class Handle:
         """The usual walk, in which an open member has a size of 1 and all else 0."""
         names = peek.lineage(cls)
         counter = next((self.counters[name] for name in self.counters if name in names), None)
-        return counter or (lambda _: 0), reader_for(cls, ledger)[1]
+        return counter or nothing, reader_for(cls, ledger)[1]
 
 
 def _listing(folder: str) -> list[str]:
@@ -80,10 +80,6 @@ def _thread_noun(number: str) -> str:
     return "threads started by native code"
 
 
-def _shm_files() -> list[str]:
-    return _listing(_SHM)
-
-
 def _shm_noun(name: str) -> str:
     for prefix, noun in (("psm_", "SharedMemory"), ("torch_", "torch"), ("sem.", "semaphore")):
         if name.startswith(prefix):
@@ -125,7 +121,7 @@ HANDLES = {
         "shutdown()",
     ),
     "shm_files": Handle(
-        _shm_files,
+        lambda: _listing(_SHM),
         _shm_noun,
         {"multiprocessing.SharedMemory": lambda _: 1},
         "they take memory until they are removed, even after the process ends: call unlink() on "

@@ -9,7 +9,7 @@ from itertools import count, islice
 from typing import Any
 
 from leakguard.explain import clock, pages, peek
-from leakguard.explain.readers import Ledger, Reader
+from leakguard.explain.readers import Ledger, Reader, ReaderFor
 
 MAX_OBJECTS = 1_200_000
 NO_PARENT = -1
@@ -40,7 +40,7 @@ class Sampled:
 class Heap:
     """Objects by index, each after its parent. It keeps them alive, so it lasts for one pause."""
 
-    def __init__(self, reader: Callable[[type, Ledger], Reader], sample_above: int) -> None:
+    def __init__(self, reader: ReaderFor, sample_above: int) -> None:
         self.objects: list[Any] = []
         self.parents: Any = _column("i")
         self.sizes: Any = _column("d")
@@ -60,7 +60,7 @@ class Heap:
         self._next = 0
         self.read_with(reader, sample_above)
 
-    def read_with(self, reader: Callable[[type, Ledger], Reader], sample_above: int) -> None:
+    def read_with(self, reader: ReaderFor, sample_above: int) -> None:
         """How the walks from now on measure objects."""
         self._reader, self._sample_above = reader, sample_above
         self._readers: dict[int, Reader] = {}

@@ -46,14 +46,14 @@ class Holder:
 
 def holder_at(look: Look, path: str, change: Change) -> Holder:
     chain = look.chain(path)
-    entry, value = look.table.entries[path], look.values(path)[0]
+    entry, value = look.table.entries[path], look.value(path)
     types = peek.lineage(type(value))
     fill = fill_of(value, types)
     named = next(step for step in chain if look.table.entries[step].name is not None)
     variable = look.table.entries[named].name or ""
     keeper = _keeper(look, named)
     item = peek.newest_item(value)
-    along = [look.values(step)[0] for step in chain]
+    along = [look.value(step) for step in chain]
     known = catalogue.known(
         [look.table.entries[step].name for step in chain],
         {name for held in (item, *along) for name in peek.lineage(type(held))},
@@ -116,17 +116,16 @@ def holder_at(look: Look, path: str, change: Change) -> Holder:
 
 def reading_at(look: Look, path: str) -> Callable[[], int | None] | None:
     """A number that rises when the holder grows, for the tracer to read between lines."""
-    entry, value = look.table.entries[path], look.values(path)[0]
+    entry, value = look.table.entries[path], look.value(path)
     types = peek.lineage(type(value))
     if entry.name is not None and entry.parent is not None:
         # Going through the owner also catches `self.total = self.total + ...`.
-        owner = look.values(entry.parent)[0]
+        owner = look.value(entry.parent)
         namespace: Any = owner if type(owner) is dict else peek.namespace(owner)
         if namespace.get(entry.name) is value:
             return partial(_read_variable, namespace, entry.name, type(value), types)
-    if peek.container_base(type(value)) is not None or fill_of(value, types).noun not in (
-        *(None, "tensor", "array"),
-    ):
+    is_container = peek.container_base(type(value)) is not None
+    if is_container or fill_of(value, types).noun not in (None, "tensor", "array"):
         return partial(_magnitude, value, types)
     return None
 
@@ -155,7 +154,7 @@ def _without_items(path: str) -> str:
 def _outermost(look: Look, chain: list[str], known: catalogue.Known) -> str | None:
     """A library's object is named as a whole, whichever of its private parts grew most."""
     for step in reversed(chain):
-        entry, types = look.table.entries[step], peek.lineage(type(look.values(step)[0]))
+        entry, types = look.table.entries[step], peek.lineage(type(look.value(step)))
         if entry.name == known.name if known.name else not types.isdisjoint(known.types):
             return _without_items(step)
     return None
@@ -164,7 +163,7 @@ def _outermost(look: Look, chain: list[str], known: catalogue.Known) -> str | No
 def _keeper(look: Look, named: str) -> object | None:
     """The object that has the holder as an attribute."""
     parent = look.table.entries[named].parent
-    keeper = None if parent is None else look.values(parent)[0]
+    keeper = None if parent is None else look.value(parent)
     return None if type(keeper) is dict or type(keeper) is FunctionType else keeper
 
 
@@ -173,10 +172,10 @@ def _owner(look: Look, chain: list[str]) -> str:
     for step in chain:
         entry = look.table.entries[step]
         if entry.name is not None and entry.parent is not None:
-            owner = _author(look.values(entry.parent)[0], entry.name)
+            owner = _author(look.value(entry.parent), entry.name)
             if owner != origin.PYTHON:
                 return owner
-    return look.heap.roots[look.places[chain[-1]][0]].owner
+    return look.heap.roots[look.places[chain[-1]]].owner
 
 
 def _author(keeper: object, name: str) -> str:
@@ -198,7 +197,7 @@ def _users_code(look: Look, keeper: object) -> list[CodeType]:
 
 
 def _limit_in_code(look: Look, path: str, named: str, keeper: object) -> int | None:
-    entry, value = look.table.entries[path], look.values(path)[0]
+    entry, value = look.table.entries[path], look.value(path)
     variable = look.table.entries[named].name or ""
     if entry.count is None or entry.limit or peek.container_base(type(value)) is None:
         return None

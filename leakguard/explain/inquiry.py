@@ -1,12 +1,12 @@
 """The look as the guard sees it: stepped with the training loop until it has an answer."""
 
 import time
-from collections.abc import Callable, Mapping
 
 from leakguard.explain import gpu
 from leakguard.explain.cause import Explanation
 from leakguard.explain.handle_study import HandleStudy
 from leakguard.explain.handles import HANDLES
+from leakguard.explain.look import Named
 from leakguard.explain.memory_study import MemoryStudy
 from leakguard.explain.space import HOST
 from leakguard.explain.tracer import Tracer
@@ -27,7 +27,7 @@ class Inquiry:
         self,
         signal: str,
         bytes_per_iteration: float | None,
-        roots: Callable[[], Mapping[str, object]],
+        roots: Named,
         period: int = 1,
     ) -> None:
         self._tracer = Tracer()

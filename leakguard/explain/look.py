@@ -38,7 +38,7 @@ class Look:
 
     heap: Heap
     table: Table
-    places: dict[str, list[int]]
+    places: dict[str, int]
     user_code: list[CodeType]
     numbers: dict[str, int]
     """The whole numbers in the user's variables, one of which may be a limit."""
@@ -47,8 +47,9 @@ class Look:
     is_crowded: bool
     """The user's own objects were too many for the time box."""
 
-    def values(self, path: str) -> list[object]:
-        return [self.heap.objects[index] for index in self.places[path]]
+    def value(self, path: str) -> object:
+        """The first of the objects at a path."""
+        return self.heap.objects[self.places[path]]
 
     def chain(self, path: str) -> list[str]:
         """A path and the paths that lead to it, innermost first."""

@@ -10,11 +10,7 @@ _MAX_WAITING = 64
 
 
 class _Errands:
-    """Python runs a pending C function on the main thread, between two instructions.
-
-    Ours is `PyObject_IsTrue` of this object, for which False stands for success. Unlike a ctypes
-    callback, this lets a KeyboardInterrupt through.
-    """
+    """Its truth test runs the functions that are waiting."""
 
     def __init__(self) -> None:
         self.waiting: deque[Callable[[], object]] = deque(maxlen=_MAX_WAITING)
@@ -32,8 +28,18 @@ _add_pending_call = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.py_o
     ("Py_AddPendingCall", ctypes.pythonapi)
 )
 _IS_TRUE = ctypes.cast(ctypes.pythonapi.PyObject_IsTrue, ctypes.c_void_p)
-_ERRANDS = _Errands()  # It is never freed, since a pending call does not keep its argument alive.
+_ERRANDS = _Errands()
 ENTRY = _Errands.__bool__.__code__
+
+
+def bool_soon(value: object) -> bool:
+    """Has the main thread call `bool(value)` between two instructions. False if the queue is full.
+
+    `__bool__` must give False, which stands for success, and `value` must never be freed: a
+    pending call does not keep it alive. Unlike a ctypes callback, this lets a KeyboardInterrupt
+    through.
+    """
+    return bool(_add_pending_call(_IS_TRUE, value) == 0)
 
 
 def call_soon(function: Callable[[], object]) -> None:
@@ -41,5 +47,5 @@ def call_soon(function: Callable[[], object]) -> None:
     _ERRANDS.waiting.append(function)
     if not _ERRANDS.is_pending:
         _ERRANDS.is_pending = True
-        if _add_pending_call(_IS_TRUE, _ERRANDS) != 0:
+        if not bool_soon(_ERRANDS):
             _ERRANDS.is_pending = False

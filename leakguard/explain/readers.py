@@ -62,6 +62,7 @@ Size = Callable[[Any], int]
 Children = Callable[[Any], list[Any]]
 Reader = tuple[Size, Children | None]
 ReaderFor = Callable[[type, Ledger], Reader]
+NodeBytes = Callable[[list[Any], Ledger], int]
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Weights:
 
     reader: ReaderFor
     library_reader: ReaderFor
-    graph_node: Callable[[list[Any], Ledger], int] | None
+    graph_node: NodeBytes | None
     """The bytes of an autograd node that has saved these tensors; None if graphs take none."""
 
 

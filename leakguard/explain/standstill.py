@@ -4,7 +4,6 @@ A look refers to every object. If the user's code ran meanwhile, `ndarray.resize
 work, a dropped memoryview would still lock its bytearray, and no two sizes would be of one moment.
 """
 
-import ctypes
 import threading
 import time
 from collections.abc import Iterator
@@ -13,6 +12,8 @@ from functools import partial
 from itertools import repeat
 from operator import is_, methodcaller
 
+from leakguard.explain import main_thread
+
 LONGEST_HOLD = 5.0
 """Seconds, after which the main thread goes on whatever the look is doing."""
 ARRIVAL = 0.1
@@ -20,11 +21,7 @@ ARRIVAL = 0.1
 
 
 class _Gate:
-    """Python runs a pending C function on the main thread, between two instructions.
-
-    Ours is `PyObject_IsTrue` of this object, whose `__bool__` waits and then gives False, which
-    stands for success. Unlike a ctypes callback, this lets a KeyboardInterrupt through.
-    """
+    """Its truth test waits until the gate is opened."""
 
     def __init__(self) -> None:
         self.in_use = threading.Lock()
@@ -46,7 +43,7 @@ class _Gate:
         _Gate.__bool__ = staticmethod(wait)  # type: ignore[attr-defined]
         self._arrivals = arrivals
         # The queue is short, and a call that is still in it serves this hold too.
-        if earlier and _add_pending_call(_IS_TRUE, self) != 0:
+        if earlier and not main_thread.bool_soon(self):
             self._arrivals = earlier
             return
         self.opens_at = time.monotonic() + LONGEST_HOLD
@@ -57,11 +54,7 @@ class _Gate:
         return bool(self._arrivals) and time.monotonic() < self.opens_at
 
 
-_add_pending_call = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.py_object)(
-    ("Py_AddPendingCall", ctypes.pythonapi)
-)
-_IS_TRUE = ctypes.cast(ctypes.pythonapi.PyObject_IsTrue, ctypes.c_void_p)
-_GATE = _Gate()  # It is never freed, since a pending call does not keep its argument alive.
+_GATE = _Gate()
 
 
 @contextmanager

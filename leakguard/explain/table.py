@@ -54,13 +54,13 @@ class _Pending:
 
 def tabulate(
     heap: Heap, smallest: dict[int, float], deadline: float
-) -> tuple[Table, dict[str, list[int]]]:
-    """The table, and where each path is in the heap.
+) -> tuple[Table, dict[str, int]]:
+    """The table, and where each path's first object is in the heap.
 
     `smallest` gives each root to list, with the size of the smallest object to name below it.
     """
     entries: dict[str, Entry] = {}
-    places: dict[str, list[int]] = {}
+    places: dict[str, int] = {}
     lineages: dict[int, frozenset[str]] = {}
     starts: dict[tuple[float, str], list[int]] = defaultdict(list)
     for index, least in smallest.items():
@@ -86,7 +86,7 @@ def tabulate(
             fills = [fill_of(value, lineages[id(type(value))]) for value in values]
             below = list(_below(heap, pending, fills, least)) if pending.depth < _MAX_DEPTH else []
             entries[pending.path] = _entry(heap, pending, fills, is_leaf=not below)
-            places[pending.path] = pending.indexes
+            places[pending.path] = pending.indexes[0]
             queue += below
     return Table(entries, partial=bool(heap.cut)), places
 

@@ -12,18 +12,17 @@ _NOUNS = {
     "OrderedDict": "dict",
     "defaultdict": "dict",
 }
-_PLURAL_AS_IS = (
-    "array",
-    "tensor",
-    "string",
-    "byte string",
-    "dict",
+_PLAIN = (
+    *_NOUNS.values(),
     "list",
     "tuple",
     "set",
     "deque",
+    "float",
+    "int",
+    "function",
+    "bytearray",
 )
-_PLAIN = (*_PLURAL_AS_IS, "float", "int", "function", "bytearray")
 
 
 def describe(value: object, fill: Fill, count: int | None, limit: int | None) -> str:
@@ -33,11 +32,11 @@ def describe(value: object, fill: Fill, count: int | None, limit: int | None) ->
     if count is None or fill.noun == "tensor":
         return text
     item = peek.newest_item(value)
-    unit = fill.unit if fill.noun or item is None else plural(item)
+    unit = fill.unit if fill.noun or item is None else _plural(item)
     return f"{text} of {count:,} {unit}" + (f", out of {limit:,}" if limit else "")
 
 
-def plural(value: object) -> str:
+def _plural(value: object) -> str:
     noun = _noun(value)
     return f"{noun}s" if noun in _PLAIN else f"{noun} objects"
 
