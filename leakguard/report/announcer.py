@@ -7,7 +7,7 @@ from dataclasses import replace
 from leakguard.failsafe import Fuse
 from leakguard.records.finding import Finding
 from leakguard.report.loggers import live_wandb_run, tell_wandb
-from leakguard.report.text import describe, describe_withdrawal, say
+from leakguard.report.text import describe, describe_withdrawal, is_notable, say
 
 _MAX_CAUSES = 1024
 _MAX_REOPENINGS = 2
@@ -39,8 +39,8 @@ class Announcer:
             if (state := f"{finding.verdict} {finding.alarming}") in told:
                 continue
             told.add(state)
-            # Growth that will fit is healthy, and is news only after an alarm.
-            news = finding.alarming or finding.verdict == "fixed" or len(told) > 1
+            # Growth that will fit is news only after an alarm.
+            news = is_notable(finding) or len(told) > 1
             self._tell(finding, state, describe(finding) if news else None)
         for cause, finding in before.items():
             if cause not in self._open and finding.alarming and cause in self._told:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from leakguard.failsafe import Fuse
 from leakguard.records.finding import Finding
 from leakguard.records.folder import Folder
+from leakguard.report.text import is_notable
 
 _SECONDS_TO_WRITE = 60.0
 
@@ -36,7 +37,7 @@ def write_page(folder: Folder | None) -> str | None:
 
 def closing_note(folder: Folder | None, findings: Sequence[Finding]) -> str:
     """Writes the report if there is something to report, and says where it is."""
-    if not any(finding.alarming or finding.verdict == "fixed" for finding in findings):
+    if not any(map(is_notable, findings)):
         return ""
     location = write_page(folder)
     return f"Report: {location}" if location else ""

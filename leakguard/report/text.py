@@ -61,9 +61,14 @@ def headline(finding: Finding) -> str:
     return printable(f"{text}.")
 
 
+def is_notable(finding: Finding) -> bool:
+    """Growth that will fit is healthy."""
+    return finding.alarming or finding.verdict == "fixed"
+
+
 def summary(findings: Sequence[Finding], watched: str, enough: bool, note: str = "") -> str:
     """One line for a healthy run. `watched` says how much was seen, as in "120 iterations"."""
-    notable = [finding for finding in findings if finding.alarming or finding.verdict == "fixed"]
+    notable = list(filter(is_notable, findings))
     note = printable(note and f" {note}")
     if not notable:
         verdict = f"no leak in {watched}" if enough else f"{watched}, too few to tell a leak"
@@ -84,10 +89,12 @@ def summary(findings: Sequence[Finding], watched: str, enough: bool, note: str =
     return "\n".join(lines)
 
 
+def process_name(process: str, trial: str | None) -> str:
+    return f"{process} of trial {trial}" if trial and not process.startswith("trial:") else process
+
+
 def _who(finding: Finding) -> str:
-    who = finding.process
-    if finding.trial and not who.startswith("trial:"):
-        who += f" of trial {finding.trial}"
+    who = process_name(finding.process, finding.trial)
     if finding.count > 1:
         who += f" (and {counted(finding.count - 1, 'more process', 'more processes')})"
     return who
@@ -133,12 +140,16 @@ def details(finding: Finding) -> Iterator[tuple[str, str]]:
     yield "fix", finding.advice
 
 
+def effect(fix: Fix) -> tuple[float | None, float | None, str]:
+    """The bytes of growth before and after, and in what time."""
+    if fix.bytes_per_second_before is not None:
+        return fix.bytes_per_second_before, fix.bytes_per_second_after, "a second"
+    return fix.bytes_per_iteration_before, fix.bytes_per_iteration_after, "an iteration"
+
+
 def _fix(fix: Fix) -> str:
     text = f"{fix.name} {fix.action}"
-    before, after = fix.bytes_per_iteration_before, fix.bytes_per_iteration_after
-    per = "an iteration"
-    if fix.bytes_per_second_before is not None:
-        before, after, per = fix.bytes_per_second_before, fix.bytes_per_second_after, "a second"
+    before, after, per = effect(fix)
     if before is None:
         return text
     if after is None:

@@ -8,7 +8,7 @@ from leakguard.records.reader import Run
 from leakguard.report.page.charts import tone_of
 from leakguard.report.page.markup import Html, join, note, table, tag
 from leakguard.report.page.survey import Key, Survey
-from leakguard.report.text import details, headline
+from leakguard.report.text import details, effect, headline, process_name
 from leakguard.report.units import counted, duration, size
 
 MOST_FINDINGS = 100
@@ -49,8 +49,7 @@ def extent(run: Run) -> str:
 
 
 def name_of(key: Key) -> str:
-    in_trial = key.trial and not key.process.startswith("trial:")
-    return f"{key.process} of trial {key.trial}" if in_trial else key.process
+    return process_name(key.process, key.trial)
 
 
 def findings(run: Run, plots: Mapping[str, str]) -> Iterator[Html]:
@@ -97,9 +96,7 @@ def fixes(survey: Survey) -> Iterator[Html]:
     """Also those whose findings have since been withdrawn."""
     rows = []
     for (key, _, _), fix in list(survey.fixes.items())[:MOST_FIXES]:
-        per, rates = "an iteration", (fix.bytes_per_iteration_before, fix.bytes_per_iteration_after)
-        if rates[0] is None and fix.bytes_per_second_before is not None:
-            per, rates = "a second", (fix.bytes_per_second_before, fix.bytes_per_second_after)
+        *rates, per = effect(fix)
         before, after = (
             "not measured" if rate is None else f"{size(max(rate, 0))} {per}" for rate in rates
         )
