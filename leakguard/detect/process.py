@@ -10,7 +10,7 @@ from leakguard.detect.series import Growth, SeriesJudge
 from leakguard.records.sample import Sample
 
 # Python's small objects bypass malloc. This is the size of a float, so it errs low.
-_BYTES_PER_BLOCK = 32
+BYTES_PER_BLOCK = 32
 
 _SIGNALS = ("private_bytes", "malloc_bytes", "python_blocks", "descriptors", "threads", "shm_files")
 
@@ -169,7 +169,7 @@ class ProcessJudge:
 def _live(amounts: dict[str, float]) -> float | None:
     if "malloc_bytes" not in amounts and "python_blocks" not in amounts:
         return None
-    return amounts.get("malloc_bytes", 0) + _BYTES_PER_BLOCK * amounts.get("python_blocks", 0)
+    return amounts.get("malloc_bytes", 0) + BYTES_PER_BLOCK * amounts.get("python_blocks", 0)
 
 
 def _raise_top(bounds: tuple[float, float], extra: float) -> tuple[float, float]:

@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from leakguard.detect.history import BLOCKS
+from leakguard.detect.process import BYTES_PER_BLOCK
 from leakguard.detect.scale import LIVE_BYTES, PATIENCE, PRIVATE_BYTES
 from leakguard.guard.case import Roots
 from leakguard.guard.graph_watch import GraphWatch
@@ -16,7 +17,6 @@ from leakguard.settings import Settings, load_settings
 
 # Warm-up can look like a leak for a while. This lets it end, and the finding be withdrawn.
 _ITERATIONS_TO_CONFIRM = 30
-_BYTES_PER_BLOCK = 32
 
 
 def observing(**keywords: Any) -> Settings:
@@ -30,7 +30,7 @@ class Watch:
         self,
         process: str,
         settings: Settings,
-        roots: Roots = dict,
+        roots: Roots,
         buffer: Buffer | None = None,
         graphs: GraphWatch | None = None,
     ) -> None:
@@ -119,7 +119,7 @@ def _private(sample: Sample) -> int:
 
 
 def _live(sample: Sample) -> int:
-    return (sample.malloc_bytes or 0) + _BYTES_PER_BLOCK * (sample.python_blocks or 0)
+    return (sample.malloc_bytes or 0) + BYTES_PER_BLOCK * (sample.python_blocks or 0)
 
 
 def _rises(samples: Sequence[Sample], read: Callable[[Sample], int], least: float) -> bool:
