@@ -8,9 +8,8 @@ from pathlib import Path
 
 from leakguard.detect import ProcessJudge
 from leakguard.records.sample import Sample
+from tests.support import MIB
 
-KIB = 1024
-MIB = 1024 * KIB
 TRACES = Path(__file__).parents[1] / "data" / "traces"
 RECORDED = Path(__file__).parent / "recorded"
 PROCESSES = [

@@ -3,7 +3,8 @@ from dataclasses import replace
 import pytest
 
 from leakguard.detect import BufferFill, ProcessJudge
-from tests.detect.shapes import MIB, RECORDED, changes, flat, play, plus, recorded, rows, trace
+from tests.detect.shapes import RECORDED, changes, flat, play, plus, recorded, rows, trace
+from tests.support import MIB
 
 
 def cartpole(iteration):

@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 
 from leakguard.detect import forecast, overflow
 from leakguard.records.limit import Demand, Limit
-from tests.detect.shapes import MIB, PROCESSES, noise, play, plus, trace
+from tests.detect.shapes import PROCESSES, noise, play, plus, trace
+from tests.support import MIB
 
 NODE = Limit("the node's memory", 1000, 400, "node")
 JOB = Limit("the job", 500, 300, "job")

@@ -2,7 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from tests.detect.shapes import MIB, changes, flat, play
+from tests.detect.shapes import changes, flat, play
+from tests.support import MIB
 
 CONTEXT = 400 * MIB
 

@@ -4,18 +4,8 @@ import random
 
 import pytest
 
-from tests.detect.shapes import (
-    KIB,
-    MIB,
-    PROCESSES,
-    changes,
-    flat,
-    noise,
-    play,
-    plus,
-    recorded,
-    trace,
-)
+from tests.detect.shapes import PROCESSES, changes, flat, noise, play, plus, recorded, trace
+from tests.support import KIB, MIB
 
 
 @pytest.mark.parametrize(("name", "process"), PROCESSES)

@@ -3,18 +3,8 @@ from dataclasses import replace
 import pytest
 
 from leakguard.detect import ProcessJudge
-from tests.detect.shapes import (
-    KIB,
-    MIB,
-    PROCESSES,
-    changes,
-    flat,
-    noise,
-    play,
-    plus,
-    recorded,
-    trace,
-)
+from tests.detect.shapes import PROCESSES, changes, flat, noise, play, plus, recorded, trace
+from tests.support import KIB, MIB
 
 
 @pytest.mark.parametrize(("name", "process"), PROCESSES)

@@ -15,7 +15,7 @@ from leakguard.detect import (
 )
 from leakguard.detect.scale import LIVE_BYTES, PRIVATE_BYTES, SHM_FILES
 from leakguard.records.sample import Sample
-from tests.detect.shapes import KIB, MIB
+from tests.support import KIB, MIB
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 

@@ -5,9 +5,7 @@ import os
 
 from leakguard.explain import Inquiry
 from leakguard.records.sample import Sample
-
-KIB = 1024
-MIB = 1024 * KIB
+from tests.support import MIB
 
 
 def sample(iteration):

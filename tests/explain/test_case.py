@@ -3,7 +3,8 @@
 from leakguard.detect import Growth
 from leakguard.explain import Cause, Explanation
 from leakguard.guard import case
-from tests.explain.looking import MIB, sample
+from tests.explain.looking import sample
+from tests.support import MIB
 
 
 def test_a_look_that_was_cut_short_does_not_reset_the_way_to_the_ceiling(monkeypatch):

@@ -12,7 +12,8 @@ import pytest
 
 from leakguard.explain import frames, look, standstill, tf_state
 from leakguard.probes.tensors import instances
-from tests.explain.looking import MIB, block, only_cause
+from tests.explain.looking import block, only_cause
+from tests.support import MIB
 
 pytestmark = pytest.mark.skipif(sys.version_info < (3, 11), reason="3.10 hides others' locals")
 

@@ -2,7 +2,6 @@
 
 import gc
 import random
-import subprocess
 import sys
 import threading
 import tracemalloc
@@ -12,7 +11,8 @@ import pytest
 
 from leakguard.explain import Inquiry, look
 from leakguard.explain.gauges import Rises
-from tests.explain.looking import MIB, block, explain, only_cause, sample
+from tests.explain.looking import block, explain, only_cause, sample
+from tests.support import MIB, ROOT, python
 
 
 class Token:
@@ -151,8 +151,7 @@ def test_no_large_library_is_imported():
         "print(only_cause(lambda: history.append(block())).holder)\n"
         "print({'ray', 'torch', 'tensorflow', 'numpy', 'matplotlib'} & set(sys.modules))"
     )
-    output = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert output.stdout == "history\nset()\n", output.stderr
+    assert python("-c", program, cwd=ROOT).stdout == "history\nset()\n"
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="3.10 copies the locals of traced frames")

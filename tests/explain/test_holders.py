@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 import pytest
 
 from leakguard.explain import Inquiry
-from tests.explain.looking import KIB, MIB, block, explain, only_cause, sample, source_of
+from tests.explain.looking import block, explain, only_cause, sample, source_of
+from tests.support import KIB, MIB
 
 CACHE = {}
 

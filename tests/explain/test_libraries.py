@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from leakguard.explain import look
-from tests.explain.looking import MIB, explain, only_cause
-from tests.support import ROOT, python
+from tests.explain.looking import explain, only_cause
+from tests.support import MIB, ROOT, python
 
 np = pytest.importorskip("numpy")
 torch = pytest.importorskip("torch")

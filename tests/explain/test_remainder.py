@@ -2,14 +2,13 @@ import ctypes
 import gc
 import os
 import sqlite3
-import subprocess
-import sys
 import weakref
 from collections import deque
 
 import pytest
 
-from tests.explain.looking import KIB, MIB, block, explain, only_cause
+from tests.explain.looking import block, explain, only_cause
+from tests.support import KIB, MIB, ROOT, python
 
 libc = ctypes.CDLL(None)
 libc.malloc.restype = ctypes.c_void_p
@@ -118,5 +117,4 @@ def test_freed_memory_that_the_allocator_keeps():
 
         print(only_cause(iterate).kind)
     """
-    output = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert output.stdout == "allocator\n", output.stderr
+    assert python("-c", program, cwd=ROOT).stdout == "allocator\n"

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.explain.looking import KIB, MIB, explain, only_cause
+from tests.explain.looking import explain, only_cause
+from tests.support import KIB, MIB
 
 pytest.importorskip("ray.rllib")
 

@@ -6,29 +6,15 @@ from leakguard import Finding
 from leakguard.report.announcer import Announcer
 from leakguard.report.text import describe, summary
 from leakguard.report.units import duration, size
+from tests.report.runs import LEAK
 from tests.support import MIB, ours
 
-LEAK = Finding(
-    "env_runner:2",
-    "leak",
-    "python-object",
-    "clear it in reset()",
-    bytes_per_iteration=3.1 * MIB,
-    seconds_to_limit=7200,
-    seconds_to_limit_range=(6120, 8640),
-    limit="the node's memory",
-    holder="env.unwrapped.history",
-    description="a list of 41,200 arrays",
-    share=0.97,
-    source="my_env.py:58",
-    source_text="self.history.append(frame)",
-)
 FIXED = replace(LEAK, verdict="fixed")
 BUFFER = Finding("algorithm", "bounded", "python-object", "", bytes_when_full=MIB, fits=True)
 
 
 def test_the_message():
-    assert describe(LEAK).splitlines() == [
+    assert describe(replace(LEAK, bytes_per_iteration=3.1 * MIB)).splitlines() == [
         "leakguard: env_runner:2 leaks 3.1 MiB an iteration; "
         "the node's memory is reached in about 2 h (1.7 to 2.4).",
         "  held by   env.unwrapped.history, a list of 41,200 arrays (97% of the growth)",
