@@ -23,6 +23,10 @@ def test_the_message():
     ]
 
 
+def test_a_partial_look_is_not_blamed_on_the_heap_alone():
+    assert "or by the end of the run" in describe(replace(LEAK, partial=True))
+
+
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
