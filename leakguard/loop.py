@@ -48,7 +48,7 @@ class Guard:
         """Call once an iteration. Returns the latest numbers, ready to log."""
         if (run := self._running()) is None:
             return {}
-        run.pacer.step()
+        run.pacer.step(run.sample)
         run.vigil.end_iteration()
         return run.metrics.copy()
 
@@ -82,7 +82,8 @@ class _Run:
     def __init__(self, settings: Settings) -> None:
         self.closed = False
         self.metrics: Metrics = {}
-        self.pacer = Pacer(partial(Fuse("the guard"), self._sample))
+        self.pacer = Pacer()
+        self.sample = partial(Fuse("the guard"), self._sample)
         self._gpu = gpu_visible()
         process, ray_config, link, trial = Fuse("the link to Ray")(_place) or _Place()
         self._watcher = Watcher(process, settings, ray_config=ray_config)

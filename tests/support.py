@@ -77,14 +77,17 @@ def tensorboard_scalars(folder):
     }
 
 
-def wandb_history(folder):
-    """The rows of the one offline run under a folder."""
+def wandb_records(folder):
+    """Those of the one offline run under a folder."""
     from wandb.proto.wandb_internal_pb2 import Record
 
     (file,) = {path.resolve() for path in Path(folder).rglob("*.wandb")}
+    return map(Record.FromString, _leveldb_records(file.read_bytes()))
+
+
+def wandb_history(folder):
     rows = []
-    for payload in _leveldb_records(file.read_bytes()):
-        record = Record.FromString(payload)
+    for record in wandb_records(folder):
         if record.HasField("history"):
             items = record.history.item
             rows.append({i.key or "/".join(i.nested_key): json.loads(i.value_json) for i in items})

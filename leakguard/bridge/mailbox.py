@@ -37,6 +37,13 @@ class Move(msgspec.Struct, frozen=True):
     """At once, from the checkpoint that is on its way. Otherwise its actor is just not reused."""
 
 
+class Luggage(msgspec.Struct, frozen=True):
+    """What the checkpoint of this iteration leaves out, for the process that resumes from it."""
+
+    iteration: int
+    coefficients: dict[str, dict[str, float]]
+
+
 class Mailbox:
     """One experiment's, in this Ray job."""
 
@@ -72,6 +79,14 @@ class Mailbox:
     def pasts(self, trial: str) -> dict[str, Past]:
         """What the trial's processes handed on when it was moved, by their names."""
         return self._store.get(f"pasts/{trial}", dict[str, Past]) or {}
+
+    def leave_luggage(self, trial: str, luggage: Luggage) -> None:
+        self._store.put(f"luggage/{trial}/", luggage)
+
+    def take_luggage(self, trial: str) -> Luggage | None:
+        if luggage := self._store.get(f"luggage/{trial}/", Luggage):
+            self._store.delete(f"luggage/{trial}/")
+        return luggage
 
     def claim(self, topic: str) -> bool:
         """True for the first of the experiment's trials to ask. For when no driver listens."""

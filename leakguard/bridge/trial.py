@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
-from leakguard.bridge.mailbox import Letter, Mailbox, Move
+from leakguard.bridge.mailbox import Letter, Luggage, Mailbox, Move
 from leakguard.bridge.storage import stored_folder
 from leakguard.bridge.worker import own_actor
 from leakguard.guard.course import Past
@@ -52,6 +52,13 @@ class TrialLink:
 
     def pasts(self) -> dict[str, Past]:
         return self._mailbox.pasts(self.key)
+
+    def leave_luggage(self, luggage: Luggage) -> None:
+        if self._listener:
+            self._mailbox.leave_luggage(self.key, luggage)
+
+    def take_luggage(self) -> Luggage | None:
+        return self._mailbox.take_luggage(self.key) if self._listener else None
 
     def may_print(self, topic: str) -> bool:
         """Ray forwards a trial's output to the driver, so only one trial prints each message."""

@@ -74,7 +74,7 @@ class LeakguardOverseer:
         while (host := self._board.host()) is None or not host.closing:
             if time.monotonic() >= due:
                 due = time.monotonic() + (fuse(self._routine_round) or 0.0)
-            time.sleep(min(0.1 + (time.monotonic() - self._started) / 200, 1.0))
+            time.sleep(min(0.1 + (time.monotonic() - self._started) / 200, 2.0))
         # It waits only if something may have been left behind.
         deadline = time.monotonic() + FINAL_SECONDS_OF_GRACE + 2
         while fuse(self._round, final=True) and time.monotonic() < deadline:

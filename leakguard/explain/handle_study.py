@@ -20,7 +20,7 @@ _FEWEST_SAMPLES = 16  # Before the answer may be that nothing grew.
 
 
 class HandleStudy:
-    def __init__(self, handle: Handle, roots: look.Named, period: int, tracer: Tracer) -> None:
+    def __init__(self, handle: Handle, roots: look.Roots, period: int, tracer: Tracer) -> None:
         self._handle, self._roots, self._period, self._tracer = handle, roots, period, tracer
         self._began: int | None = None
         self._samples = 0

@@ -6,7 +6,7 @@ from leakguard.explain import gpu
 from leakguard.explain.cause import Explanation
 from leakguard.explain.handle_study import HandleStudy
 from leakguard.explain.handles import HANDLES
-from leakguard.explain.look import Named
+from leakguard.explain.look import Roots
 from leakguard.explain.memory_study import MemoryStudy
 from leakguard.explain.space import HOST
 from leakguard.explain.tracer import Tracer
@@ -27,7 +27,7 @@ class Inquiry:
         self,
         signal: str,
         bytes_per_iteration: float | None,
-        roots: Named,
+        roots: Roots,
         period: int = 1,
     ) -> None:
         self._tracer = Tracer()

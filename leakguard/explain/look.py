@@ -22,7 +22,7 @@ _SMALLEST_USER, _SMALLEST_LIBRARY = 512, 32 * 1024
 _MAX_BLOCKS_FOR_GARBAGE = 5 * MAX_OBJECTS  # `gc.get_objects` cannot be interrupted.
 _GARBAGE_CLASSES = 64
 
-Named = Callable[[], Mapping[str, object]]
+Roots = Callable[[], Mapping[str, object]]
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def pause() -> Iterator[None]:
 
 
 def take(
-    named: Named,
+    named: Roots,
     sample_above: int = FINE,
     counting: ReaderFor | None = None,
     weights: Weights = HOST_WEIGHTS,

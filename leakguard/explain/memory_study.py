@@ -23,7 +23,7 @@ _TRACED_HOLDERS = 6
 
 class MemoryStudy:
     def __init__(
-        self, space: Space, rate: float | None, roots: look.Named, period: int, tracer: Tracer
+        self, space: Space, rate: float | None, roots: look.Roots, period: int, tracer: Tracer
     ) -> None:
         self._space = space
         self._rate = rate if rate is not None and rate > 0 and math.isfinite(rate) else 0.0

@@ -25,12 +25,12 @@ class Pinner:
     when_full: float | None
 
 
-def count_pins(roots: look.Named) -> Table:
+def count_pins(roots: look.Roots) -> Table:
     with look.pause():
         return look.take(roots, counting=_reader).table
 
 
-def find_pinner(roots: look.Named, before: Table) -> Pinner | None:
+def find_pinner(roots: look.Roots, before: Table) -> Pinner | None:
     with look.pause():
         return _pinner(look.take(roots, counting=_reader), before)
 

@@ -1,17 +1,16 @@
 """One growing signal of one process: when to look inside, and what the look makes of it."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 
 from leakguard.detect import PRIVATE_BYTES, Growth
 from leakguard.explain import Cause, Explanation, Inquiry, unheld
+from leakguard.explain.look import Roots
 from leakguard.failsafe import Fuse
 from leakguard.guard.outlook import Claim
 from leakguard.records.finding import Finding
 from leakguard.records.sample import GPU_SIGNALS, Sample
-
-Roots = Callable[[], Mapping[str, object]]
 
 MEMORY = "private_bytes"
 

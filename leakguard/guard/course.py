@@ -4,6 +4,7 @@ from collections import deque
 from dataclasses import dataclass, replace
 from statistics import fmean, median
 
+from leakguard.detect.scale import MIB
 from leakguard.guard.case import MEMORY
 from leakguard.guard.watcher import Reading
 from leakguard.probes.limits import PROCESS_LIMIT
@@ -12,9 +13,11 @@ from leakguard.records.limit import Limit
 from leakguard.records.sample import Sample
 from leakguard.report.units import size
 
-_MIB = 1 << 20
-_LEAST_GAIN = 32 * _MIB
-_FAST = _MIB // 4
+READINGS_BLIND = 2
+"""After a restart on their node, readings of its limits may be from before it."""
+
+_LEAST_GAIN = 32 * MIB
+_FAST = MIB // 4
 _READINGS_TO_MEASURE = 5
 _STRIKES = 3
 _ITERATIONS_OF_BACK_OFF = 10
@@ -30,6 +33,8 @@ class Past:
     last_bytes: int
     strikes: int
     """Restarts in a row that gained little."""
+    step_bytes: int = 0
+    """Of a leak that comes in steps."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,8 @@ class Squeeze:
     readings_left: float
     """Until only a reserve is left. It can be negative."""
     limit: Limit
+    bytes_a_reading: float
+    """What all processes under that limit take from it."""
 
 
 class Course:
@@ -47,6 +54,7 @@ class Course:
         self._first: Sample | None = None
         self._last: Reading | None = None
         self._rises: deque[int] = deque(maxlen=32)
+        self._steps: deque[tuple[int, int]] = deque(maxlen=2)
         self._limits: tuple[Limit, ...] = ()
         self._falls: dict[str, deque[float]] = {}
         self._readings = self._limits_read_at = self._stale_until = 0
@@ -61,6 +69,14 @@ class Course:
     def last(self) -> Reading | None:
         return self._last
 
+    @property
+    def host(self) -> str:
+        return self._last.host if self._last else ""
+
+    @property
+    def is_calm(self) -> bool:
+        return self._last is not None and self._last.is_calm and not self._last.findings
+
     def follow(self, reading: Reading) -> Reading:
         """The same reading, with what is known from this process's earlier lives."""
         sample = reading.sample
@@ -68,6 +84,8 @@ class Course:
         if is_new and sample.iteration and sample.private_bytes is not None:
             if self._last and self._last.sample.private_bytes is not None:
                 self._rises.append(sample.private_bytes - self._last.sample.private_bytes)
+                if self._rises[-1] >= _LEAST_GAIN:
+                    self._steps.append((self._readings, self._rises[-1]))
             self._readings += 1
             self._note_limits(reading.limits)
             if self._first is None:
@@ -82,9 +100,10 @@ class Course:
         self._last = reading if self._first else None
         return reading
 
-    def forget_limits(self) -> None:
-        """Another process has just been replaced, and readings from before are on their way."""
-        self._limits, self._stale_until = (), self._readings + 2
+    def forget_limits(self, host: str) -> None:
+        """A process on that host has just been replaced."""
+        if host == self.host:
+            self._limits, self._stale_until = (), self._readings + READINGS_BLIND
 
     def squeeze(self, extra_bytes: int = 0) -> Squeeze | None:
         """The nearest limit, if this process grows. A checkpoint may need `extra_bytes`."""
@@ -126,7 +145,7 @@ class Course:
         elif self._helped:
             strikes = 0
         fresh, used = first.private_bytes or 0, last.private_bytes or 0
-        return Past(findings, fix, fresh, used, strikes)
+        return Past(findings, fix, fresh, used, strikes, self._step_bytes())
 
     def _judge_restart(self, private: int) -> None:
         if (past := self.past) and private > (past.fresh_bytes + past.last_bytes) / 2:
@@ -156,17 +175,24 @@ class Course:
         is_steady = min(recent[-4:]) >= _FAST and min(recent) > -median(recent)
         return median(recent) if is_steady and not will_fit else 0.0
 
+    def _step_bytes(self) -> int:
+        """Of large rises that recur, however far apart, as those of an evaluation runner do."""
+        if len(self._steps) < 2:
+            return self.past.step_bytes if self.past else 0
+        (earlier, one), (latest, other) = self._steps
+        return min(one, other) if self._readings - latest <= 2 * (latest - earlier) else 0
+
     def _squeeze(self, limit: Limit, rate: float, extra_bytes: int) -> Squeeze:
         # A look inside takes a few percent, and a leak may come in steps. One jump is no step.
-        reserve = max(sorted(self._rises)[-2] - rate, 0.0)
+        reserve = max(max(sorted(self._rises)[-2], self._step_bytes()) - rate, 0.0)
         if limit.name == PROCESS_LIMIT:
-            reserve += max(0.05 * limit.size_bytes, 16 * _MIB)
+            reserve += max(0.05 * limit.size_bytes, 16 * MIB)
         else:
-            reserve += extra_bytes + (
-                max(0.02 * limit.size_bytes, 192 * _MIB) if self._leaks() else 64 * _MIB
-            )
             rate = max(rate, median(self._falls.get(limit.name) or (0,)))
-        return Squeeze((limit.size_bytes - limit.used_bytes - reserve) / rate, limit)
+            # For peaks inside an iteration. Growth that has taken less than is left is far off.
+            margin = max(min(0.02 * limit.size_bytes, rate * self._readings), 192 * MIB)
+            reserve += extra_bytes + (margin if self._leaks() else 64 * MIB)
+        return Squeeze((limit.size_bytes - limit.used_bytes - reserve) / rate, limit, rate)
 
     def _note_limits(self, limits: tuple[Limit, ...]) -> None:
         if not limits or self._readings <= self._stale_until:

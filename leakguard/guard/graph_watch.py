@@ -55,6 +55,11 @@ class GraphWatch:
             self.close()
 
     @property
+    def is_following(self) -> bool:
+        """A hook has made a graph, whose age is counted in steps."""
+        return self._fix is not None and self._hooks is not None and self._hooks.on_graph is None
+
+    @property
     def suspects(self) -> bool:
         return self._fix is not None and self._fix.suspects
 

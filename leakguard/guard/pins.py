@@ -7,9 +7,9 @@ import time
 from dataclasses import replace
 
 from leakguard.detect import Growth
+from leakguard.explain.look import Roots
 from leakguard.explain.pins import ADVICE, Pinner, count_pins, find_pinner
 from leakguard.explain.table import Table
-from leakguard.guard.case import Roots
 from leakguard.records.finding import Finding
 
 SIGNAL = "store_bytes"

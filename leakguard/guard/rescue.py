@@ -51,7 +51,7 @@ class Rescue:
     def step(self, course: Course, squeeze: Squeeze, means: Means, iteration: int) -> None:
         if course.last is None or squeeze.readings_left > means.lead:
             return
-        if course.last.sample.process in self._warned and self._cannot_save:
+        if _sort_of(course) in self._warned and self._cannot_save:
             return
         if self._asked_at is not None and iteration <= self._asked_at + LEAD:
             return
@@ -79,10 +79,10 @@ class Rescue:
         self._desk.journal.set_findings(source_of(course.last), findings)
 
     def warn(self, course: Course, squeeze: Squeeze, obstacle: str, save: Save | None) -> None:
-        """The last words on a process, once."""
-        if course.last is None or (process := course.last.sample.process) in self._warned:
+        """The last words, once for each sort of process."""
+        if course.last is None or _sort_of(course) in self._warned:
             return
-        self._warned.add(process)
+        self._warned.add(_sort_of(course))
         if self._acts and self._mover and course.is_worth_restarting():
             self._mover.ask_to_move(False, {})
         text = f"{nearing(course, squeeze)}, and cannot be restarted: {obstacle}."
@@ -116,6 +116,11 @@ class Rescue:
                 f"{iteration} in a fresh process. What no checkpoint holds, such as an env's own "
                 "state, starts afresh."
             )
+
+
+def _sort_of(course: Course) -> str:
+    assert course.last is not None
+    return course.last.sample.process.partition(":")[0]
 
 
 def is_news(times: int) -> bool:

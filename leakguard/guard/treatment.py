@@ -7,17 +7,17 @@ from dataclasses import replace
 from statistics import linear_regression
 
 from leakguard.detect import PRIVATE_BYTES
+from leakguard.detect.scale import MIB
 from leakguard.fixes.reclaim import REMEDIES, Remedy
 from leakguard.guard.case import MEMORY
 from leakguard.guard.outlook import Claim
 from leakguard.records.finding import Fix, Kind
 
-_MIB = 1 << 20
-_WORTH_IT = 2 * _MIB
+_WORTH_IT = 2 * MIB
 # For each rise that has piled up, the time between two uses, in multiples of what one took.
-_PATIENCE = ((1024 * _MIB, 0), (256 * _MIB, 3), (32 * _MIB, 15), (0, 50))
+_PATIENCE = ((1024 * MIB, 0), (256 * MIB, 3), (32 * MIB, 15), (0, 50))
 _LEAST_ITERATIONS = 8
-_LEAST_EXPECTED = 6 * _MIB
+_LEAST_EXPECTED = 6 * MIB
 _TRIES = 3
 _ITERATIONS_BEFORE_RETRY = 100
 

@@ -13,8 +13,8 @@ from enum import IntEnum
 from typing import Protocol
 
 from leakguard.detect import Growth
+from leakguard.explain.look import Roots
 from leakguard.failsafe import Fuse
-from leakguard.guard.case import Roots
 from leakguard.guard.outlook import Claim
 from leakguard.guard.pins import PinCase
 from leakguard.guard.room import RayConfig, Room

@@ -1,13 +1,15 @@
 """Watches the process that it lives in. It keeps no records and tells nobody."""
 
+import socket
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from leakguard.detect import BufferFill, Filling, Growth, ProcessJudge
+from leakguard.explain.look import Roots
 from leakguard.failsafe import Fuse
-from leakguard.guard.case import MEMORY, Case, Looks, Roots
+from leakguard.guard.case import MEMORY, Case, Looks
 from leakguard.guard.graph_watch import GraphWatch
 from leakguard.guard.outlook import Claim, Outlook
 from leakguard.guard.room import RayConfig, Room
@@ -28,6 +30,9 @@ class Reading:
     findings: tuple[Finding, ...]
     limits: tuple[Limit, ...] = ()
     """Those that it shares with others. They are read only now and then, while it grows."""
+    host: str = ""
+    is_calm: bool = False
+    """Nothing is under way that needs a reading of every iteration."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,7 @@ class Watcher:
         self._revise = revise
         self._probe = probe or ProcessProbe(process)
         self._timed = timed
+        self._host = socket.gethostname()
         self._judge = ProcessJudge(timed)
         # With a replay buffer: judges all growth, so that a look can find what the buffer hides.
         self._gross_judge: ProcessJudge | None = None
@@ -104,7 +110,8 @@ class Watcher:
         limits = self._forecast_fuse(
             self._room.shared_if_growing, sample.private_bytes or 0, leaking
         )
-        return Reading(sample, findings, limits or ())
+        busy = findings or limits or self._cases or self._graphs.is_following
+        return Reading(sample, findings, limits or (), self._host, not busy)
 
     def finish(self) -> Reading | None:
         """Ends the watch. A look that is under way gives its best answer first."""
@@ -112,7 +119,7 @@ class Watcher:
         if self._recent:
             last = self._recent[-1]
             self._verdict_fuse(self._conclude, last)
-            reading = Reading(last, tuple(self._findings.values()))
+            reading = Reading(last, tuple(self._findings.values()), host=self._host)
         self.close()
         return reading
 
@@ -172,9 +179,10 @@ class Watcher:
             self._cases.popitem()[1].close()
 
     def _update_findings(self, sample: Sample) -> None:
-        claims = self._treat(self._revise(self._claims(sample)), sample.iteration)
+        claims = self._revise(self._claims(sample))
         if not claims and not self._findings:
             return
+        claims = self._treat(claims, sample.iteration)
         findings = self._forecast_fuse(self._outlook.apply, claims, sample.private_bytes)
         before, self._findings = self._findings, {}
         for finding in [claim.finding for claim in claims] if findings is None else findings:

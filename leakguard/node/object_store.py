@@ -3,17 +3,17 @@
 from collections import deque
 
 from leakguard.detect import Growth, Scale, SeriesJudge
+from leakguard.detect.scale import MIB
 from leakguard.guard.pins import SIGNAL
 from leakguard.node.roster import Pins
 from leakguard.records.finding import Finding
 from leakguard.records.limit import Limit
 from leakguard.report.units import size
 
-_MIB = 1 << 20
-_SCALE = Scale(32 * _MIB, 0.75 * _MIB, 16 << 10, vast=512 * _MIB)  # An iteration is a second.
+_SCALE = Scale(32 * MIB, 0.75 * MIB, 16 << 10, vast=512 * MIB)  # An iteration is a second.
 _NEW_OBJECTS = 8
 _SWEEPS_TO_BE_SURE = 3
-_SMALLEST_STORE = 80 * _MIB
+_SMALLEST_STORE = 80 * MIB
 
 
 class _Pinner:
@@ -40,7 +40,7 @@ class PinWatch:
             total = held.size + held.borrowed * borrowed_bytes
             if pinner := before.get(pid) or (_Pinner() if total else None):
                 self._pinners[pid] = pinner
-                if total - pinner.size >= _MIB / 2 and held.objects > pinner.objects:
+                if total - pinner.size >= MIB / 2 and held.objects > pinner.objects:
                     pinner.rose_at = seconds
                 pinner.size, pinner.objects = total, held.objects
                 pinner.judge.add(round(seconds), seconds, total)
@@ -78,7 +78,7 @@ class StoreFit:
         if self._overruns < _SWEEPS_TO_BE_SURE:
             self.finding = None
             return None
-        would_fit = round(0.8 * (limit.free_bytes + touched) / _MIB) * _MIB
+        would_fit = round(0.8 * (limit.free_bytes + touched) / MIB) * MIB
         advice = (
             f"start Ray with object_store_memory={would_fit} ({size(would_fit)}) or less"
             if would_fit >= _SMALLEST_STORE

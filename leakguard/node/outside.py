@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from leakguard.detect import Growth, Scale, SeriesJudge
+from leakguard.detect.scale import MIB
 from leakguard.guard.case import MEMORY, claim_of
 from leakguard.guard.outlook import Claim
 from leakguard.node.roster import Member
@@ -11,11 +12,10 @@ from leakguard.records import account
 from leakguard.records.finding import Finding
 from leakguard.records.sample import Sample
 
-_MIB = 1 << 20
 # An iteration is a second. No look can find a ceiling here, so it takes more than inside.
-_SCALE = Scale(64 * _MIB, 4 * _MIB, 32 << 10, vast=512 * _MIB)
+_SCALE = Scale(64 * MIB, 4 * MIB, 32 << 10, vast=512 * MIB)
 _SECONDS_OF_IMPORTS = 600.0
-_BYTES_OF_IMPORTS = 1024 * _MIB
+_BYTES_OF_IMPORTS = 1024 * MIB
 _GCS_BYTES_A_RECORD = 8 << 10
 
 _DAEMON_ADVICE = {
@@ -110,7 +110,7 @@ class Outside:
 
 
 def _add(series: _Series, seconds: float, private: int) -> Growth | None:
-    if private - series.floor >= _MIB and series.floor:
+    if private - series.floor >= MIB and series.floor:
         series.rose_at = seconds
     series.floor = private
     series.judge.add(round(seconds), seconds, private)

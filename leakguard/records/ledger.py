@@ -51,6 +51,8 @@ class Ledger:
         return self._live.get(source, ())
 
     def open(self) -> tuple[Finding, ...]:
+        if not self._live:
+            return ()
         return merge(finding for findings in list(self._live.values()) for finding in findings)
 
     def all(self) -> tuple[Finding, ...]:

@@ -1,4 +1,4 @@
-"""All that leakguard knows of RLlib's insides, on both API stacks.
+"""What leakguard reads of RLlib's insides, on both API stacks.
 
 A host is what RLlib runs in a process: an algorithm, an env runner, a Learner or an aggregator.
 """
@@ -12,7 +12,6 @@ from ray.rllib.core.learner.learner import Learner
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModule
 from ray.rllib.env.env_runner import EnvRunner
 from ray.rllib.utils import force_list
-from ray.rllib.utils.replay_buffers.base import ReplayBufferInterface
 
 from leakguard.detect import BufferFill
 from leakguard.fixes.no_grad import Site
@@ -49,7 +48,7 @@ def samples_locally(algorithm: Any) -> bool:
     return group is not None and group.num_remote_env_runners() == 0
 
 
-def _local_hosts(host: Any) -> dict[str, Any]:
+def local_hosts(host: Any) -> dict[str, Any]:
     """The host and those in its process, by the names that a person would give them."""
     if isinstance(host, Learner):
         return {"learner": host}
@@ -71,7 +70,7 @@ def waits_for_an_episode(host: Any) -> bool:
 
     Any other sampling ends after a set number of steps, however much it has gathered.
     """
-    for runner in _local_hosts(host).values():
+    for runner in local_hosts(host).values():
         if isinstance(runner, EnvRunner) and (
             runner.config.batch_mode == "complete_episodes"
             or (
@@ -86,7 +85,7 @@ def waits_for_an_episode(host: Any) -> bool:
 
 def roots(host: Any) -> dict[str, object]:
     """Names for the start of a holder's path. The nearest to the user's code come first."""
-    hosts = _local_hosts(host)
+    hosts = local_hosts(host)
     named: dict[str, object] = {}
     for name, each in hosts.items():
         prefix = "eval_" if name == "eval_env_runner" else ""
@@ -125,7 +124,7 @@ def _first_env(host: Any) -> Any:
 
 def hook_sites(host: Any) -> Iterator[Site]:
     """The user's code that RLlib calls while it samples and postprocesses."""
-    for each in _local_hosts(host).values():
+    for each in local_hosts(host).values():
         for callback in _callbacks(each):
             yield from _overrides(callback, _CALLBACKS)
         if isinstance(each, Algorithm | EnvRunner):
@@ -196,7 +195,7 @@ def _policies(host: Any) -> list[Any]:
 
 def library_optimizers(host: Any) -> Iterator[Any]:
     """Those that RLlib's own code made. Any other is the user's."""
-    for each in _local_hosts(host).values():
+    for each in local_hosts(host).values():
         for policy in _policies(each):
             if not _defines(policy, "optimizer"):
                 yield from getattr(policy, "_optimizers", ())
@@ -205,21 +204,6 @@ def library_optimizers(host: Any) -> Iterator[Any]:
             for name in ("configure_optimizers", "configure_optimizers_for_module")
         ):
             yield from each._optimizer_parameters
-
-
-def state_left_out(algorithm: Any) -> str | None:
-    """What a checkpoint would lose. The new stack saves no buffer, whatever it is told."""
-    config = algorithm.config
-    for name, value in vars(algorithm).items():
-        if not isinstance(value, ReplayBufferInterface):
-            continue
-        if name == "local_mixin_buffer" and not config.replay_proportion:
-            continue  # IMPALA's, which then only passes batches on.
-        if name != "local_replay_buffer" or config.enable_rl_module_and_learner:
-            return "RLlib would leave its replay buffer out of the checkpoint"
-        if not config.get("store_buffer_in_checkpoints", False):
-            return "its replay buffer would be lost, unless store_buffer_in_checkpoints=True"
-    return None
 
 
 def buffer_fill(algorithm: Any) -> BufferFill | None:

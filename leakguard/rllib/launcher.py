@@ -2,7 +2,8 @@
 
 import uuid
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from leakguard.bridge.portable import reduce_portably
@@ -13,6 +14,7 @@ from leakguard.settings import CarriedSettings, Settings
 
 # None stands for a guard that is off. Two guards on one algorithm share the first one's session.
 _sessions: weakref.WeakKeyDictionary[Any, Session | None] = weakref.WeakKeyDictionary()
+_adopted: weakref.WeakSet[Any] = weakref.WeakSet()
 _originals: "weakref.WeakValueDictionary[str, Launcher]" = weakref.WeakValueDictionary()
 
 
@@ -40,7 +42,7 @@ class Launcher:
     def _session(self, algorithm: Any) -> Session | None:
         session = _sessions.get(algorithm)
         if session and session.is_of_earlier_trial():
-            session.close()
+            session.end_trial()
         elif algorithm in _sessions:
             return session
         fuse = Fuse("RLlibLeakGuard")
@@ -58,13 +60,23 @@ class Launcher:
         return reduce_portably(revive, (carried, self._origin), type(None))
 
 
-def adopt(algorithm: Any, settings: Settings) -> Session | None:
-    """Starts a guard for an algorithm that was given none. The caller steps it."""
-    if algorithm in _sessions:
+def adopt(algorithm: Any, settings: Settings) -> Callable[[dict[str, Any]], None] | None:
+    """As each trial starts. For an algorithm that has no guard yet, returns the step of one."""
+    is_new = algorithm not in _sessions
+    if (earlier := _sessions.get(algorithm)) and earlier.is_of_earlier_trial():
+        earlier.end_trial()
+    elif not is_new:
         return None
-    session = _sessions[algorithm] = Session(algorithm, settings)
-    session.reach_workers()
-    return session
+    if is_new or algorithm in _adopted:
+        _adopted.add(algorithm)
+        session = _sessions[algorithm] = Session(algorithm, settings)
+        session.reach_workers()
+    return partial(_step_adopted, weakref.ref(algorithm)) if is_new else None
+
+
+def _step_adopted(algorithm: Callable[[], Any], result: dict[str, Any]) -> None:
+    if session := _sessions.get(algorithm()):
+        session.step(result, add_keys=False)
 
 
 def leave_unguarded(algorithm: Any) -> None:

@@ -2,10 +2,11 @@
 
 import random
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.exceptions import RayError
+from ray.rllib.connectors.util import maybe_get_filters_for_syncing
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 
 _SECONDS_TO_STOP = 15.0
@@ -20,8 +21,8 @@ def restart_runner(algorithm: Any, process: str, iteration: int) -> None:
     group = algorithm.eval_env_runner_group if evaluates else algorithm.env_runner_group
     manager = group._worker_manager
     old = manager.actors()[index]
-    config = _reseeded(group._remote_config, f"{process} {iteration}")
-    state, counter = _retire(old, config.enable_env_runner_and_connector_v2)
+    config = _reseeded(group._remote_config, process, iteration)
+    estate = _retire(old)
 
     manager.set_actor_state(index, healthy=False)
     # Letting Ray restart it would use up the allowance that the user has set for real failures.
@@ -39,9 +40,8 @@ def restart_runner(algorithm: Any, process: str, iteration: int) -> None:
 
     restored = algorithm.restore_env_runners(group)
     # RLlib restores from its local runner, which under IMPALA still has the initial weights.
-    if state is not None:
-        ray.get(new.__ray_call__.remote(_take_over, state, counter), timeout=_SECONDS_TO_START)
-    elif config.enable_env_runner_and_connector_v2:
+    ray.get(new.__ray_call__.remote(_take_over, estate), timeout=_SECONDS_TO_START)
+    if estate is None and config.enable_env_runner_and_connector_v2:
         group.sync_weights(
             from_worker_or_learner_group=algorithm.learner_group,
             to_worker_indices=[index],
@@ -54,35 +54,63 @@ def restart_runner(algorithm: Any, process: str, iteration: int) -> None:
     )
 
 
-def _reseeded(config: Any, occasion: str) -> Any:
-    """From its first seed, the runner would play its earlier episodes again."""
+def derived_seed(seed: int, process: str, iteration: int) -> int:
+    """From its first seed, a runner would play its earlier episodes again."""
+    return random.Random(f"{seed} {process} {iteration}").randrange(1 << 30)
+
+
+def reconnect_filters(runner: Any) -> None:
+    """On the old stack, a restored policy has new filters, and its runner would sync the old."""
+    for policy in list(runner.policy_map.keys()):
+        maybe_get_filters_for_syncing(runner, policy)
+
+
+def _reseeded(config: Any, process: str, iteration: int) -> Any:
     if config.seed is None:
         return config
     config = config.copy(copy_frozen=False)
-    config.seed = random.Random(f"{config.seed} {occasion}").randrange(1 << 30)
+    config.seed = derived_seed(config.seed, process, iteration)
     config.freeze()
     return config
 
 
-def _retire(runner: Any, has_state: bool) -> tuple[Any, str | None]:
-    """Its weights and connector state, if it answers. Closing its envs ends their simulators."""
-    state = counter = None
-    with suppress(RayError):
-        if has_state:
-            state, counter = ray.get(
-                runner.__ray_call__.remote(_hand_over), timeout=_SECONDS_TO_STOP
-            )
-        ray.get(runner.stop.remote(), timeout=_SECONDS_TO_STOP)
-    return state, counter
+class _Estate(NamedTuple):
+    """What a runner leaves to the next."""
 
-
-def _hand_over(runner: Any) -> tuple[Any, str | None]:
+    state: Any
+    mapping: Any
+    """`add_module` changes it in the runners, but not in the config of the evaluation group."""
+    counter: str | None = None
     """Ray 2.50 tells runners' counts of steps apart by an id, and would add a new one's whole."""
+
+
+def _retire(runner: Any) -> _Estate | None:
+    """None if it does not answer. Closing its envs ends their simulators."""
+    estate = None
+    with suppress(RayError):
+        estate = ray.get(runner.__ray_call__.remote(_hand_over), timeout=_SECONDS_TO_STOP)
+    with suppress(RayError):
+        ray.get(runner.stop.remote(), timeout=_SECONDS_TO_STOP)
+    return estate
+
+
+def _hand_over(runner: Any) -> _Estate:
+    if not runner.config.enable_env_runner_and_connector_v2:
+        return _Estate(runner.get_weights(), runner.policy_mapping_fn)
     steps = runner.metrics.stats.get(NUM_ENV_STEPS_SAMPLED_LIFETIME)
-    return runner.get_state(inference_only=True), getattr(steps, "id_", None)
+    state = runner.get_state(inference_only=True)
+    return _Estate(state, runner.config.policy_mapping_fn, getattr(steps, "id_", None))
 
 
-def _take_over(runner: Any, state: Any, counter: str | None) -> None:
-    runner.set_state(state)
-    if counter:
-        runner.metrics.stats[NUM_ENV_STEPS_SAMPLED_LIFETIME].id_ = counter
+def _take_over(runner: Any, estate: _Estate | None) -> None:
+    if not runner.config.enable_env_runner_and_connector_v2:
+        reconnect_filters(runner)
+        if estate:
+            # A runner's state can leave out the policies that are not trained.
+            runner.set_weights({k: v for k, v in estate.state.items() if k in runner.policy_map})
+            runner.set_policy_mapping_fn(estate.mapping)
+    elif estate:
+        runner.set_state(estate.state)
+        vars(runner.config)["policy_mapping_fn"] = estate.mapping  # The config may be frozen.
+        if estate.counter:
+            runner.metrics.stats[NUM_ENV_STEPS_SAMPLED_LIFETIME].id_ = estate.counter

@@ -4,6 +4,7 @@ import atexit
 import os
 import threading
 import weakref
+from functools import partial
 from typing import Any
 
 import ray
@@ -12,11 +13,14 @@ from leakguard.bridge.storage import SUBFOLDER
 from leakguard.bridge.trial import TrialLink, trial_storage
 from leakguard.cluster.oversight import Oversight
 from leakguard.failsafe import Fuse
+from leakguard.fixes.gpu_cache import release_gpu_cache
 from leakguard.guard.course import Course
 from leakguard.guard.desk import Desk
+from leakguard.guard.pacer import Pacer
 from leakguard.guard.timer import Timer
 from leakguard.probes.gpu import gpu_visible
 from leakguard.records.folder import folder_at
+from leakguard.records.format import FixLine
 from leakguard.records.sample import Sample
 from leakguard.report.metrics import KEY, Metrics, known, leak_metrics
 from leakguard.rllib import internals
@@ -42,13 +46,17 @@ class Session:
         self._agent = Agent(algorithm, "algorithm", settings, self._journal.record)
         self._workers = Workers(settings)
         self._course = Course(settings.process_memory_limit)
-        self._keeper = Keeper(settings, self._desk, self._trial, self._workers)
+        self._keeper = Keeper(algorithm, settings, self._desk, self._trial, self._workers)
         self._keeper_fuse = Fuse("keeping the run under its limits")
         config = algorithm.config
         self._gpu = gpu_visible() or bool(
             config.num_gpus or config.num_gpus_per_learner or config.num_gpus_per_env_runner
         )
-        self._iterations = 0
+        # The runners' readings cost as much again.
+        self._pacer = Pacer(share=0.0025)
+        self._is_calm = False
+        self._latest: Metrics = {}
+        self._fixes = settings.mode == "fix"
         self._closed = False
         self._fuse = Fuse("watching the algorithm's process")
         self._workers_fuse = Fuse("watching the env runners")
@@ -67,27 +75,39 @@ class Session:
         storage = self._trial and self._fuse(trial_storage, self._algorithm())
         return bool(self._trial and storage and storage.trial_dir_name != self._trial.key)
 
+    def end_trial(self) -> None:
+        """The actor goes on to another."""
+        fixing = self._fixes and not self._closed
+        if fixing and (fix := Fuse("releasing the GPU's cache")(release_gpu_cache)):
+            self._journal.add(FixLine("algorithm", os.getpid(), fix))
+        self.close()
+
     def reach_workers(self) -> None:
         self._workers_fuse(self._exchange, None)
-        if not self._iterations:
+        if not self._pacer.steps:
             # Nothing samples yet, and the first result should have their readings.
             self._workers_fuse(self._workers.collect, self._journal, _SECONDS_TO_MOVE_IN)
 
     def step(self, result: dict[str, Any], add_keys: bool = True) -> None:
         if KEY in result or self._closed:
             return
-        self._iterations += 1
-        iteration = getattr(self._algorithm(), "iteration", self._iterations)
-        if self._trial and self._iterations == 1 and iteration > 1:
+        self._pacer.step(partial(self._read, result), in_any_case=not self._is_calm)
+        if add_keys:
+            result[KEY] = dict(self._latest)
+
+    def _read(self, result: dict[str, Any]) -> None:
+        algorithm = self._algorithm()
+        iteration = getattr(algorithm, "iteration", self._pacer.steps)
+        if self._trial and self._pacer.steps == 1 and iteration > 1:
             self._workers.pasts = self._fuse(self._trial.pasts) or {}
             self._course.past = self._workers.pasts.pop("algorithm", None)
         # Asked first, so that the runners take their readings while this process takes its own.
         self._workers_fuse(self._exchange, iteration)
         own = self._fuse(self._step_own, iteration) or Sample("algorithm", 0, iteration, 0.0)
         self._workers_fuse(self._workers.collect, self._journal)
-        if add_keys:
-            result[KEY] = self._metrics(own)
-        self._keeper_fuse(self._keeper.step, self._algorithm(), self._course, result, iteration)
+        self._latest = self._metrics(own)
+        grows = self._keeper_fuse(self._keeper.step, algorithm, self._course, result, iteration)
+        self._is_calm = not grows and self._course.is_calm and self._workers.are_calm
 
     def _exchange(self, iteration: int | None) -> None:
         self._workers.collect(self._journal)
@@ -134,7 +154,7 @@ class Session:
             Fuse("the summary")(self._finish)
 
     def _finish_workers(self) -> None:
-        if self._iterations and (algorithm := self._algorithm()) and ray.is_initialized():
+        if self._pacer.steps and (algorithm := self._algorithm()) and ray.is_initialized():
             self._workers.finish(internals.remote_hosts(algorithm), self._journal)
 
     def _finish(self) -> None:
@@ -142,7 +162,7 @@ class Session:
         self._journal.conclude(last and self._course.follow(last))
         if self._oversight:
             self._oversight.close()
-        self._desk.close(self._iterations)
+        self._desk.close(self._pacer.steps)
 
 
 def _readings(samples: list[Sample], name: str) -> list[int]:

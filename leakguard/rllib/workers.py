@@ -84,6 +84,10 @@ class Workers:
     def courses_in_service(self) -> dict[str, Course]:
         return {name: self._courses[name] for name in self.samples}
 
+    @property
+    def are_calm(self) -> bool:
+        return all(course.is_calm for course in self.courses_in_service().values())
+
     def take_leave(self, actor: Any, name: str, iteration: int, journal: Journal) -> None:
         """Hears the last of a runner that is about to be restarted, and notes the restart."""
         self._pending[actor.__ray_call__.remote(agent.finish)] = name
@@ -94,8 +98,6 @@ class Workers:
         journal.set_findings(source, tuple(with_fix(each, past.fix) for each in past.findings))
         self._replaced.add(source)
         self.samples.pop(name, None)
-        for course in self._courses.values():
-            course.forget_limits()
 
     def finish(self, actors: Iterable[tuple[str, Any]], journal: Journal) -> None:
         for name, actor in actors:

@@ -25,7 +25,7 @@ class LoopCheck:
     ) -> None:
         settings = observing(ignore=ignore, process_memory_limit=process_memory_limit)
         self._watch = Watch("the loop", settings, self._roots)
-        self._pacer = Pacer(lambda: self._watch.step(self._pacer.steps))
+        self._pacer = Pacer()
         self._started = time.monotonic()
         self._caller: FrameType | None = None
         self._closed = False
@@ -46,7 +46,7 @@ class LoopCheck:
             raise RuntimeError("leakguard: this check has ended, and cannot be stepped again")
         if not self._pacer.steps:
             gc.collect()  # Earlier tests' garbage, if freed midway, would offset a leak.
-        self._pacer.step()
+        self._pacer.step(lambda: self._watch.step(self._pacer.steps))
         # The last look may come after the test has returned, and needs its variables alive.
         self._caller = sys._getframe(1) if self._watch.is_looking else None
 

@@ -8,7 +8,7 @@ from typing import Any
 from leakguard.detect.history import BLOCKS
 from leakguard.detect.process import BYTES_PER_BLOCK
 from leakguard.detect.scale import LIVE_BYTES, PATIENCE, PRIVATE_BYTES
-from leakguard.guard.case import Roots
+from leakguard.explain.look import Roots
 from leakguard.guard.graph_watch import GraphWatch
 from leakguard.guard.watcher import Buffer, Watcher
 from leakguard.records.finding import Finding, severity

@@ -104,7 +104,8 @@ class TrialCost:
             return users + [_as_tunes(claim) for claim in tunes if not _is_slow_upkeep(claim)]
         if counted := self._counted_growth():
             return [*users, self._claim(counted, 1.0)]
-        growth, rate = self._judge.growth(), sum(claim.bytes_per_second for claim in claims)
+        growth = self._judge.growth()
+        rate = sum(claim.bytes_per_second for claim in claims if claim.finding.signal == MEMORY)
         part = sum(claim.bytes_per_second for claim in tunes) / rate if rate else 0.0
         # Tune keeps a little of every trial by design, which is no finding.
         return [*users, self._claim(growth, part)] if growth and part >= 0.25 else users

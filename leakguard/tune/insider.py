@@ -47,8 +47,8 @@ def _adopt(algorithm: Any, settings: Settings) -> None:
     """Only RLlib's guard knows a replay buffer from a leak. It adds no keys when it comes so."""
     from leakguard.rllib.launcher import adopt
 
-    if session := adopt(algorithm, settings):
-        trainables.after_each_step(algorithm, partial(session.step, add_keys=False))
+    if step := adopt(algorithm, settings):
+        trainables.after_each_step(algorithm, step)
 
 
 def _begin(trainable: Any, trial_id: str, settings: Settings) -> None:
@@ -102,7 +102,7 @@ class _Insider:
     def _watch_afresh(self) -> None:
         self._watcher = Watcher("", self._settings, ray_config=system_config, roots=self._roots)
         self._course = Course(self._settings.process_memory_limit)
-        self._pacer = Pacer(self._sample)
+        self._pacer = Pacer()
         self._trials = self._earlier_steps = 0
 
     def begin(self, link: TrialLink) -> None:
@@ -153,7 +153,7 @@ class _Insider:
             self._earlier_steps = resumed_at
             self._course.past = stay.link.pasts().get(self._watcher.process)
         stay.steps += 1
-        self._pacer.step()
+        self._pacer.step(self._sample)
         return stay
 
     def _iteration(self, done: int) -> int:

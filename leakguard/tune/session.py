@@ -86,7 +86,8 @@ class Session:
             roots=self._roots,
             revise=self._cost.revise,
         )
-        self._pacer = Pacer(partial(self._fuses["driver"], self._step_driver), sparing=True)
+        self._pacer = Pacer(share=0.0005, free_steps=0)
+        self._sample_driver = partial(self._fuses["driver"], self._step_driver)
         self._sample = Sample("driver", self._pid, 0, 0.0)
         self._trials: dict[str, ResultWatch] = {}
         self._finished: list[Any] = []
@@ -170,7 +171,7 @@ class Session:
             return  # The key is the user's own.
         metrics = dict.fromkeys(("result_bytes", "result_keys", "history_bytes"), math.nan)
         metrics |= self._fuses["results"](self._measure, trial, result) or {}
-        self._pacer.step()
+        self._pacer.step(self._sample_driver)
         self._vigil.end_iteration()
         metrics["driver_rss_bytes"] = known(self._sample.rss_bytes)
         ledger = self._journal.ledger

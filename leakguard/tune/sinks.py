@@ -12,6 +12,7 @@ from leakguard.failsafe import Fuse
 from leakguard.records.finding import Finding, states
 from leakguard.records.folder import RemoteFolder
 from leakguard.report import loggers
+from leakguard.tune.internals.controller import callback_list
 
 _ITERATION = "training_iteration"
 _TENSORBOARD = "ray.tune.logger.tensorboardx", "TBXLoggerCallback"
@@ -32,7 +33,8 @@ class Sinks:
 
     def __init__(self, controller: Any, latest: Callable[[Any], Sequence[Finding]]) -> None:
         """`latest(trial)` is asked as each trial ends, and afterwards by `catch_up`."""
-        self._callbacks = weakref.ref(controller._callbacks)
+        callbacks = callback_list(controller)
+        self._callbacks = weakref.ref(callbacks)
         self._latest = latest
         self._told: dict[str, loggers.States] = {}
         self._ended: dict[str, _Ended] = {}
@@ -42,7 +44,7 @@ class Sinks:
         self._wandb_fuse = Fuse("sending findings to wandb")
         self._upload = loggers.Errand("sending late findings to TensorBoard")
         for event in ("on_trial_complete", "on_trial_error"):
-            self._fuse(self._go_before_loggers, controller._callbacks, event)
+            self._fuse(self._go_before_loggers, callbacks, event)
 
     def tell(
         self, trial: Any, findings: Sequence[Finding], result: Mapping[str, Any] | None = None

@@ -52,6 +52,25 @@ def test_a_leak_in_steps_is_restarted_before_the_step_that_would_pass_the_limit(
     assert peak < 1300 * MIB
 
 
+@pytest.mark.parametrize("room", range(5000, 6000, 200))
+def test_steps_that_are_far_apart_are_foreseen_too(room):
+    def rate(iteration):
+        return 1000 * MIB * (iteration % 50 == 0)
+
+    restarts, peak, _ = live(900, None, rate, node=room * MIB, findings=(LEAK,))
+    assert len(restarts) > 2
+    assert peak < room * MIB
+
+
+def test_two_jumps_of_a_warm_up_are_forgotten():
+    def rate(iteration):
+        return 600 * MIB if iteration in (3, 6) else MIB
+
+    restarts, peak, _ = live(1400, 3000 * MIB, rate, findings=(LEAK,))
+    assert len(restarts) == 1
+    assert 2800 * MIB < peak < 3000 * MIB
+
+
 def test_a_process_that_is_only_large_is_not_restarted():
     assert live(500, 400 * MIB, lambda _: 10_000)[0] == []
 

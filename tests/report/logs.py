@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from leakguard.report.loggers import TAG
-from tests.support import _leveldb_records, wandb_history
+from tests.support import wandb_history, wandb_records
 
 
 def tensorboard_texts(folder):
@@ -35,8 +35,4 @@ def wandb_tables(folder):
 
 
 def wandb_alerts(folder):
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    (file,) = {path.resolve() for path in Path(folder).rglob("*.wandb")}
-    records = map(Record.FromString, _leveldb_records(file.read_bytes()))
-    return [record.alert for record in records if record.HasField("alert")]
+    return [record.alert for record in wandb_records(folder) if record.HasField("alert")]

@@ -18,6 +18,7 @@ from ray.rllib.examples.envs.classes.multi_agent import MultiAgentCartPole
 from benchmarks.corpus.on_rllib import OldStackBuffer
 from leakguard import SettingsError
 from leakguard.bridge.system_config import system_config
+from leakguard.guard.pacer import Pacer
 from leakguard.rllib import RLlibLeakGuard, agent
 from tests.rllib.configs import STEPS, LeakyEnv, built, guard, on_stack, ppo, train, weights
 from tests.support import MIB, NAN_WHEN_HEALTHY, RLLIB_KEYS, findings, keys, ours, python, samples
@@ -42,6 +43,23 @@ def test_training_is_bit_identical_and_a_healthy_run_gets_one_line(stack, tmp_pa
         assert_complete(train(guarded, 35))
         assert np.array_equal(weights(guarded), expected)
     assert ours(capsys.readouterr().err) == ["leakguard: no leak in 35 iterations."]
+
+
+def test_short_iterations_are_not_all_read_until_something_grows(tmp_path, monkeypatch):
+    class LeaksLate(RLlibCallback):
+        def on_train_result(self, *, algorithm, **kwargs):
+            if algorithm.iteration > 200:
+                vars(self).setdefault("kept", []).append(np.ones(MIB, np.uint8))
+
+    monkeypatch.setattr("leakguard.rllib.session.Pacer", lambda share: Pacer(share / 100, 0))
+    with built(ppo("old", LeaksLate, guard(tmp_path))) as algorithm:
+        results = train(algorithm, 280)
+    assert all(keys(metrics) == RLLIB_KEYS for metrics in results)
+    read = {sample.iteration for sample in samples(tmp_path, "algorithm")}
+    assert 20 < len(read & set(range(100, 200))) < 70
+    assert read >= set(range(270, 281))
+    (finding,) = findings(tmp_path)
+    assert finding.bytes_per_iteration == pytest.approx(MIB, rel=0.2)
 
 
 @both_stacks

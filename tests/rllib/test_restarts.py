@@ -11,6 +11,8 @@ from gymnasium.envs.classic_control import CartPoleEnv
 from ray.rllib.algorithms.impala import IMPALAConfig
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.connectors.env_to_module import MeanStdFilter
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.examples.envs.classes.multi_agent import MultiAgentCartPole
 
 from leakguard.records import format
 from tests.rllib.configs import STEPS, built, guard, on_stack, ppo
@@ -133,6 +135,72 @@ def test_impala_goes_on_with_the_trained_weights(stack, tmp_path):
         assert sampled == sorted(set(sampled))
         assert not np.array_equal(flat(look_inside(algorithm)[2]), restarted)
     assert max(sample.private_bytes for sample in samples(tmp_path, "env_runner:1")) < LIMIT
+
+
+def test_on_the_old_stack_a_new_runners_filter_is_still_synced(tmp_path):
+    limited = guard(tmp_path, process_memory_limit=LIMIT)
+    config = ppo("old", limited, runners=1, env=leaky_env(30 * MIB // STEPS))
+    with built(config.env_runners(observation_filter="MeanStdFilter")) as algorithm:
+        train_until_restarted(algorithm)
+        counts = []
+        for _ in range(3):
+            algorithm.train()
+            counts.append(algorithm.env_runner.filters["default_policy"].running_stats.n)
+    assert min(np.diff(counts)) >= STEPS
+
+
+def test_runners_that_near_the_limit_together_and_one_that_evaluates(tmp_path):
+    """The evaluation runner must go on with the league as it is now."""
+
+    class Game(MultiAgentCartPole):
+        def __init__(self, config):
+            super().__init__({"num_agents": 1})
+            self.kept, self.size = [], bool(config.worker_index) * 24 * MIB // STEPS
+
+        def step(self, actions):
+            self.kept.append(np.ones(self.size, np.uint8))
+            return super().step(actions)
+
+    def players(runner):
+        return set(runner.module.keys()), runner.config.policy_mapping_fn(0, None)
+
+    config = (
+        ppo("new", guard(tmp_path, process_memory_limit=LIMIT), runners=2, env=Game)
+        .multi_agent(policies={"first"}, policy_mapping_fn=lambda *_, **__: "first")
+        .evaluation(
+            evaluation_interval=1,
+            evaluation_num_env_runners=1,
+            evaluation_parallel_to_training=True,
+            evaluation_duration=STEPS,
+            evaluation_duration_unit="timesteps",
+        )
+    )
+    with built(config) as algorithm:
+        algorithm.add_module(
+            "second",
+            RLModuleSpec.from_module(algorithm.get_module("first")),
+            new_agent_to_module_mapping_fn=lambda *_, **__: "second",
+            new_should_module_be_updated=["second"],
+        )
+        results = [algorithm.train() for _ in range(24)]
+        for group in (algorithm.env_runner_group, algorithm.eval_env_runner_group):
+            seen = group.foreach_env_runner(players, local_env_runner=False)
+            assert seen == [({"first", "second"}, "second")] * group.num_remote_env_runners()
+    assert set(np.diff([each["num_env_steps_sampled_lifetime"] for each in results])) == {2 * STEPS}
+    for name in ("1", "2", "eval-1"):
+        seen = samples(tmp_path, f"env_runner:{name}")
+        assert len({sample.pid for sample in seen}) == 2
+        assert max(sample.private_bytes for sample in seen) < LIMIT
+
+
+def test_when_a_restart_fails_the_user_is_told_in_time(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("leakguard.rllib.keeper.restart_runner", lambda *_: 1 / 0)
+    limited = guard(tmp_path, process_memory_limit=1000 * MIB)
+    with built(ppo("old", limited, runners=1, env=leaky_env(30 * MIB // STEPS))) as algorithm:
+        for _ in range(24):
+            algorithm.train()
+    told = "cannot be restarted: an earlier restart failed. A checkpoint of this iteration is in"
+    assert told in capsys.readouterr().err
 
 
 def test_observing_restarts_nothing_and_warns(tmp_path, capsys):

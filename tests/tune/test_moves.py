@@ -10,15 +10,22 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from gymnasium.envs.classic_control import CartPoleEnv
 from ray import tune
 from ray.rllib.algorithms.dqn import DQNConfig
+from ray.rllib.algorithms.ppo import PPO, PPOConfig
+from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
 from ray.rllib.callbacks.callbacks import RLlibCallback
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.examples.envs.classes.multi_agent import MultiAgentCartPole
 
 from benchmarks.corpus.on_rllib import OldStackBuffer
 from leakguard.bridge.checkpoint import request_checkpoint
+from leakguard.probes.process import read_memory
 from leakguard.records import format
+from leakguard.rllib.moving import lineup, state_left_out
 from leakguard.tune import TuneLeakGuard
-from tests.rllib.configs import built, guard, on_stack
+from tests.rllib.configs import STEPS, built, guard, on_stack, ppo
 from tests.support import MIB, findings, lines, samples
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -172,13 +179,111 @@ def test_dqn_is_moved_only_with_its_buffer(store, tmp_path):
     assert ("its replay buffer would be lost" in notices(tmp_path)[0]) != store
 
 
-def test_without_tune_what_can_be_saved_is_saved(tmp_path, report):
-    from leakguard.probes.process import read_memory
-    from leakguard.rllib.internals import state_left_out
+def telling_env():
+    class Telling(CartPoleEnv):
+        def __init__(self, config):
+            super().__init__()
+            self.first = None
 
+        def step(self, action):
+            self.first = self.first or float(self.state[0])
+            return super().step(action)
+
+    return Telling
+
+
+def test_a_trial_is_moved_for_its_learner_with_what_the_checkpoint_leaves_out(tmp_path):
+    class Learner(PPOTorchLearner):
+        def compute_loss_for_module(self, **kwargs):
+            vars(self).setdefault("kept", []).append(np.ones(STEP, np.uint8))
+            return super().compute_loss_for_module(**kwargs)
+
+    class Tells(RLlibCallback):
+        def on_train_result(self, *, algorithm, result, **kwargs):
+            result["first"] = algorithm.env_runner.env.unwrapped.envs[0].unwrapped.first
+
+    config = ppo("new", Tells, env=telling_env()).learners(num_learners=1, learner_class=Learner)
+    config.training(kl_coeff=1.0, kl_target=1000.0)  # So that it is halved in each iteration.
+    options = {"config": config, "stop": {"training_iteration": 20}}
+    (trial,) = run(config.algo_class, tmp_path, **options).trials
+    reported = results(trial)
+    assert [each["training_iteration"] for each in reported] == [*range(1, 21)]
+    assert len({each["pid"] for each in reported}) == 2
+    assert len({each["first"] for each in reported}) == 2
+    coefficients = [each["learners"]["default_policy"]["curr_kl_coeff"] for each in reported]
+    assert coefficients == [0.5**n for n in range(1, 21)]
+    assert max(each.private_bytes for each in samples(tmp_path, "learner:0")) < LIMIT
+
+
+def leaks_in_the_algorithm():
+    class Leaks(RLlibCallback):
+        def on_train_result(self, *, algorithm, result, **kwargs):
+            vars(self).setdefault("kept", []).append(np.ones(2 * STEP, np.uint8))
+
+    return Leaks
+
+
+def test_on_the_old_stack_filters_are_still_synced_after_a_move(tmp_path):
+    class Tells(RLlibCallback):
+        def on_train_result(self, *, algorithm, result, **kwargs):
+            result["seen"] = algorithm.env_runner.filters["default_policy"].running_stats.n
+            result["first"] = algorithm.env_runner_group.foreach_env(lambda env: env.first)[-1][0]
+
+    config = ppo("old", leaks_in_the_algorithm(), Tells, runners=1, env=telling_env())
+    config.env_runners(observation_filter="MeanStdFilter")
+    options = {"config": config, "stop": {"training_iteration": 20}}
+    reported = results(run(config.algo_class, tmp_path, **options).trials[0])
+    assert len({each["pid"] for each in reported}) == 2
+    assert len({each["first"] for each in reported}) == 2
+    assert min(np.diff([each["seen"] for each in reported])) >= STEPS
+
+
+def test_an_algorithm_inside_a_trainable_is_not_taken_for_the_trial(tmp_path):
+    config = ppo("old", leaks_in_the_algorithm(), guard(None, process_memory_limit=LIMIT))
+
+    class Wrapper(tune.Trainable):
+        def setup(self, _):
+            self.algorithm = config.build_algo()
+
+        def step(self):
+            return self.algorithm.train()
+
+    (trial,) = run(Wrapper, tmp_path, stop={"training_iteration": 20}).trials
+    assert (trial.status, len(results(trial))) == ("TERMINATED", 20)
+    assert len({each["pid"] for each in results(trial)}) == 1
+    (notice,) = notices(tmp_path)
+    assert "inside your own trainable. A checkpoint of this iteration is in" in notice
+
+
+def test_a_league_that_has_grown_forbids_a_move():
+    config = ppo("new", env=MultiAgentCartPole).multi_agent(
+        policies={"first"}, policy_mapping_fn=lambda *_, **__: "first"
+    )
+    with built(config) as algorithm:
+        first = lineup(algorithm)
+        algorithm.train()
+        assert state_left_out(algorithm, first) is None
+        algorithm.add_module("second", RLModuleSpec.from_module(algorithm.get_module("first")))
+        assert "modules" in state_left_out(algorithm, first)
+
+
+def test_each_trial_of_a_reused_algorithm_has_its_own_records(tmp_path):
+    class Reusable(PPO):
+        def reset_config(self, config):
+            self.config = PPOConfig.from_dict(config)
+            return True
+
+    options = {"num_samples": 2, "reuse_actors": True, "max_concurrent_trials": 1}
+    config, stop = ppo("old").to_dict(), {"training_iteration": 3}
+    trials = run(Reusable, tmp_path, config=config, stop=stop, **options).trials
+    assert len({trial.last_result["pid"] for trial in trials}) == 1
+    assert [len(samples(trial.path, "algorithm")) for trial in trials] == [3, 3]
+
+
+def test_without_tune_what_can_be_saved_is_saved(tmp_path, report):
     limit = read_memory().private_bytes + 500 * MIB
     with built(dqn("new", True, guard(tmp_path, process_memory_limit=limit))) as algorithm:
-        assert "replay buffer" in state_left_out(algorithm)
+        assert "replay buffer" in state_left_out(algorithm, lineup(algorithm))
         while not (tmp_path / "leakguard-report.html").exists():
             assert algorithm.train()["leakguard"]["rss_bytes"]
             assert read_memory().private_bytes < limit

@@ -106,11 +106,12 @@ def pickled_in_pieces(manager: Any) -> Iterator[bytes]:
     file = io.BytesIO()
     Pickler(file, _UNFRAMED).dump(manager)
     marked = re.escape(pickle.SHORT_BINBYTES + bytes([len(mark) + 4]) + mark) + b"(....)"
-    first, *rest = re.split(marked, file.getvalue(), flags=re.DOTALL)
-    if len(rest) != 2 * len(shelved):
+    whole, done = file.getvalue(), 0
+    if whole.count(mark) != len(shelved):
         raise pickle.PicklingError("the marks in a pickle of checkpoints are not as written")
-    yield first
-    for position, after in zip(rest[::2], rest[1::2], strict=True):
-        away = shelved[struct.unpack("I", position)[0]]
+    for match in re.finditer(marked, whole, flags=re.DOTALL):
+        away = shelved[struct.unpack("I", match[1])[0]]
         data = cloudpickle.dumps(away.copy()) if away.kept else away.pickled()
-        yield pickle.BINBYTES + struct.pack("<I", len(data)) + data + after
+        yield whole[done : match.start()] + pickle.BINBYTES + struct.pack("<I", len(data)) + data
+        done = match.end()
+    yield whole[done:]

@@ -13,6 +13,7 @@ from leakguard.tune.internals.checkpoints import manager_of, pickled_in_pieces
 from leakguard.tune.internals.histories import HISTORIES
 
 _CACHE = "_cached_json"
+_UNKNOWN = "this version of Ray saves trials in a way that leakguard does not know"
 _ENTRIES_A_PIECE = 256
 _PLAIN = frozenset({float, int, bool})
 
@@ -25,7 +26,7 @@ def texts_in_pieces(trial: Any) -> Texts:
     setattr(metadata, _CACHE, "")
     first, second = whole_texts(trial)
     if second:
-        raise TypeError("this version of Ray saves trials in a way that leakguard does not know")
+        raise TypeError(_UNKNOWN)
     return [first], _metadata_in_pieces(metadata)
 
 
@@ -37,7 +38,7 @@ def whole_texts(trial: Any) -> tuple[str, str]:
         trial.run_metadata.invalidate_cache()
         trial.invalidate_json_state()
     if not (type(texts) is tuple and list(map(type, texts)) == [str, str]):
-        raise TypeError("this version of Ray saves trials in a way that leakguard does not know")
+        raise TypeError(_UNKNOWN)
     return texts
 
 

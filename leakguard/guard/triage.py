@@ -1,0 +1,65 @@
+"""Which of a run's processes must make room now, when several grow toward their limits."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from leakguard.guard.course import READINGS_BLIND, Course, Squeeze
+from leakguard.guard.rescue import LEAD
+from leakguard.probes.limits import PROCESS_LIMIT
+
+
+@dataclass(frozen=True)
+class Tight:
+    process: str
+    course: Course
+    squeeze: Squeeze
+
+
+@dataclass
+class Plan:
+    restarts: list[Tight] = field(default_factory=list)
+    others: list[Tight] = field(default_factory=list)
+    """They use up a limit at which no restart is made. It may still be far away."""
+
+
+def triage(tight: Iterable[Tight], can_restart: Callable[[Tight], bool]) -> Plan:
+    alone: list[Tight] = []
+    sharing: dict[tuple[str, str], list[Tight]] = {}
+    for each in tight:
+        if each.squeeze.limit.name == PROCESS_LIMIT:
+            alone.append(each)
+        else:
+            sharing.setdefault((each.course.host, each.squeeze.limit.scope), []).append(each)
+    plan = Plan(
+        list(_in_turn([each for each in alone if can_restart(each)])),
+        [each for each in alone if not can_restart(each)],
+    )
+    for group in sharing.values():
+        group.sort(key=lambda each: -each.course.gained)
+        culprits = [each for each in group if each.course.gained >= group[0].course.gained / 4]
+        if restarts := list(_enough_for(group, filter(can_restart, culprits))):
+            plan.restarts += restarts
+        else:
+            plan.others += (each for each in culprits if not can_restart(each))
+    return plan
+
+
+def _in_turn(able: list[Tight]) -> Iterator[Tight]:
+    """One an iteration, begun early enough for all to have their turn; more only if urgent."""
+    able.sort(key=lambda each: each.squeeze.readings_left)
+    if any(each.squeeze.readings_left <= LEAD + rank for rank, each in enumerate(able)):
+        yield able[0]
+        yield from (each for each in able[1:] if each.squeeze.readings_left < 1)
+
+
+def _enough_for(group: list[Tight], able: Iterable[Tight]) -> Iterator[Tight]:
+    """As many as make room for the whole group until its limit has been read again."""
+    left = min(each.squeeze.readings_left for each in group)
+    if left > LEAD:
+        return
+    readings = READINGS_BLIND + 1 + 2 * LEAD - max(left, 0)
+    needed = readings * max(each.squeeze.bytes_a_reading for each in group)
+    for each in able:
+        yield each
+        if (needed := needed - each.course.gained) <= 0:
+            return
