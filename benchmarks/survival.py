@@ -1,8 +1,8 @@
 """PPO with a leak in C, beside the same run with no guard. Run it on an otherwise idle machine.
 
 `runner` and `trial` lower Ray's memory threshold until it ends the bare run, and then run the
-guarded one ten times as long. `throughput` runs a healthy bare run and a leaking guarded one at
-once, with a limit that calls for a restart every five minutes.
+guarded one ten times as long. `throughput` runs both at once, the guarded one with a limit that
+calls for a restart every five minutes, and compares their last five minutes.
 """
 
 import argparse
@@ -29,22 +29,18 @@ LEAK_AN_ITERATION = 24 * MIB
 HEADROOM = 2100 * MIB
 """From just before Ray starts. The processes themselves take over half of it."""
 RESTART_EVERY = 300.0
+SECONDS_OF_WARM_UP = 90
 KEPT = ("training_iteration", "num_env_steps_sampled_lifetime", "timestamp", "env_runners")
 ROOM_IN_RUNNER = 450 * MIB
 
 
-def leak(size: int, frees: bool = False) -> None:
-    """With `frees`, it does the same work and leaks nothing."""
+def leak(size: int) -> None:
     from benchmarks.corpus import libc
 
-    address = libc.allocate(size)
-    if frees:
-        libc.free(address)
+    libc.allocate(size)
 
 
-def ppo(
-    a_step: int = 0, a_second: float = 0.0, an_iteration: int = 0, frees: bool = False
-) -> object:
+def ppo(a_step: int = 0, a_second: float = 0.0, an_iteration: int = 0) -> object:
     from gymnasium.envs.classic_control import CartPoleEnv
     from gymnasium.wrappers import TimeLimit
     from ray.rllib.algorithms.ppo import PPOConfig
@@ -56,7 +52,7 @@ def ppo(
         def step(self, action: int) -> tuple:
             now = time.monotonic()
             if size := a_step + round(a_second * (now - (self.last or now))):
-                leak(size, frees)
+                leak(size)
             self.last = now
             return super().step(action)
 
@@ -132,7 +128,7 @@ def survive(where: str, iterations: int, guarded: bool, folder: str) -> dict:
     }
 
 
-def throughput(seconds: int, guarded: bool, folder: str) -> dict:
+def throughput(until: int, guarded: bool, folder: str) -> dict:
     with embedded_ray(num_cpus=2):
         probe = ppo().build_algo()
         probe.train()
@@ -140,11 +136,10 @@ def throughput(seconds: int, guarded: bool, folder: str) -> dict:
         memory = psutil.Process(pids[-1]).memory_info()
         probe.stop()
         limit = round((memory.rss - memory.shared + ROOM_IN_RUNNER) / 0.95)
-        config = ppo(a_second=ROOM_IN_RUNNER / RESTART_EVERY, frees=not guarded)
+        config = ppo(a_second=ROOM_IN_RUNNER / RESTART_EVERY)
         settings = {"process_memory_limit": limit} if guarded else None
-        started = time.time()
-        stop = {"timestamp": started + seconds}
-        results, _ = train(config, folder, stop, settings)
+        results, _ = train(config, folder, {"timestamp": until}, settings)
+    results = [result for result in results if result["timestamp"] >= until - RESTART_EVERY]
     first, last = results[0], results[-1]
     fixes = [fix for each in read_run(folder_at(folder)).findings for fix in each.fixes]
     return {
@@ -172,7 +167,6 @@ def outcome(name: str, arm: subprocess.Popen) -> dict:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=("runner", "trial", "throughput"))
-    parser.add_argument("--seconds", type=int, default=345, help="of the throughput runs")
     parser.add_argument("--arm", nargs=2, type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     case = arguments.case
@@ -184,7 +178,8 @@ def main() -> None:
             else:
                 print(json.dumps(survive(case, length, bool(guarded), folder)))
     elif case == "throughput":
-        arms = [start(case, arguments.seconds, guarded) for guarded in (False, True)]
+        until = round(time.time() + SECONDS_OF_WARM_UP + RESTART_EVERY)
+        arms = [start(case, until, guarded) for guarded in (False, True)]
         bare, guarded = map(outcome, ("bare", "guarded"), arms)
         print(f"lost: {1 - guarded['steps a second'] / bare['steps a second']:.1%}")
     else:

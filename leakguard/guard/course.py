@@ -7,7 +7,7 @@ from statistics import fmean, median
 from leakguard.detect.scale import MIB
 from leakguard.guard.case import MEMORY
 from leakguard.guard.watcher import Reading
-from leakguard.probes.limits import PROCESS_LIMIT
+from leakguard.probes.limits import PROCESS_LIMIT, process_limit
 from leakguard.records.finding import Finding, Fix, roughly
 from leakguard.records.limit import Limit
 from leakguard.records.sample import Sample
@@ -112,7 +112,7 @@ class Course:
         limits = list(self._limits)
         if self._own_limit:
             used = self._last.sample.private_bytes or 0
-            limits.append(Limit(PROCESS_LIMIT, self._own_limit, used, PROCESS_LIMIT))
+            limits.append(process_limit(self._own_limit, used))
         squeezes = (self._squeeze(limit, rate, extra_bytes) for limit in limits)
         return min(squeezes, key=lambda each: each.readings_left, default=None)
 

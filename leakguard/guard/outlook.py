@@ -14,6 +14,8 @@ from leakguard.records.finding import Finding
 from leakguard.records.limit import Demand, Limit
 from leakguard.records.sample import GPU_SIGNALS
 
+_Limits = dict[str, Sequence[Limit]]
+
 
 @dataclass(frozen=True)
 class Claim:
@@ -33,6 +35,9 @@ class Outlook:
         self._gpu_limits: dict[str, Limit] = {}
         self._last = time.monotonic()
         self._published = False
+        self._pace = Pace()
+        self._shared: tuple[Limit, ...] = ()
+        self._neighbours: tuple[Demand, ...] = ()
 
     def apply(self, claims: Sequence[Claim], private_bytes: int | None) -> list[Finding]:
         now = time.monotonic()
@@ -41,11 +46,10 @@ class Outlook:
         if not growing:
             self.close()
             return [claim.finding for claim in claims]
-        limits = self._limits({claim.finding.signal for claim in growing}, private_bytes)
-        own = [_demand(claim, limits[claim.finding.signal]) for claim in growing]
-        neighbours.publish(own, valid_seconds=max(60.0, 10 * gap))
-        self._published = True
-        demands = [*own, *neighbours.read_neighbours()]
+        if not self._published or self._pace.is_due:
+            self._pace.take(lambda: self._look_around(growing, gap))
+        limits = self._limits(growing, private_bytes)
+        demands = [*_demands(growing, limits), *self._neighbours]
         return [
             _foresee(claim, limits[claim.finding.signal], demands)
             if claim.bytes_per_second > 0
@@ -53,11 +57,18 @@ class Outlook:
             for claim in claims
         ]
 
-    def _limits(self, signals: set[str], private_bytes: int | None) -> dict[str, Sequence[Limit]]:
+    def _look_around(self, growing: Sequence[Claim], gap: float) -> None:
+        self._shared = self._room.shared()
+        own = _demands(growing, self._limits(growing, None))
+        neighbours.publish(own, valid_seconds=max(90.0, 10 * gap))
+        self._published, self._neighbours = True, neighbours.read_neighbours()
+
+    def _limits(self, growing: Sequence[Claim], private_bytes: int | None) -> _Limits:
         """Those that each signal's growth counts against: the host's or a GPU's, never both."""
-        limits: dict[str, Sequence[Limit]] = {}
+        signals = {claim.finding.signal for claim in growing}
+        limits: _Limits = {}
         if on_host := signals.difference(GPU_SIGNALS):
-            limits |= dict.fromkeys(on_host, self._room.limits(private_bytes))
+            limits |= dict.fromkeys(on_host, self._room.own(private_bytes) + self._shared)
         for signal in signals - on_host:
             if self._gpu_pace.is_due:
                 self._gpu_limits = self._gpu_fuse(self._gpu_pace.take, read_gpu_limits) or {}
@@ -68,6 +79,10 @@ class Outlook:
         if self._published:
             self._published = False
             neighbours.withdraw()
+
+
+def _demands(growing: Sequence[Claim], limits: _Limits) -> list[Demand]:
+    return [_demand(claim, limits[claim.finding.signal]) for claim in growing]
 
 
 def _demand(claim: Claim, limits: Sequence[Limit]) -> Demand:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import cache, partial
 
 from leakguard.failsafe import Fuse
-from leakguard.probes.limits import read_limits
+from leakguard.probes.limits import process_limit, read_limits
 from leakguard.probes.process import read_memory
 from leakguard.records.limit import Limit
 
@@ -13,7 +13,7 @@ RayConfig = Callable[[], Mapping[str, object]]
 """Gives the cluster's system config. None stands for a process that Ray does not monitor."""
 
 _NOTABLE_GAIN = 4 << 20
-_IDLE_PER_BUSY = 100
+_IDLE_PER_BUSY = 500
 
 
 class Room:
@@ -25,17 +25,19 @@ class Room:
         self._bytes_then: int | None = None
         self._due = 0.0
 
-    def limits(self, private_bytes: int | None) -> tuple[Limit, ...]:
-        """Without `private_bytes`, only those that it shares with other processes."""
+    def own(self, private_bytes: int | None) -> tuple[Limit, ...]:
+        if self._process_memory_limit is None or private_bytes is None:
+            return ()
+        return (process_limit(self._process_memory_limit, private_bytes),)
+
+    def shared(self) -> tuple[Limit, ...]:
         return read_limits(
-            self._process_memory_limit,
-            private_bytes,
             under_ray=self._ray_config is not None,
             ray_config=self._ray_config() if self._ray_config else None,
         )
 
     def free_bytes(self) -> int | None:
-        limits = self.limits(read_memory().private_bytes)
+        limits = self.own(read_memory().private_bytes) + self.shared()
         return min((limit.free_bytes for limit in limits), default=None)
 
     def shared_if_growing(self, private_bytes: int, leaking: bool) -> tuple[Limit, ...]:
@@ -45,6 +47,6 @@ class Room:
         if not grown and not (leaking and time.monotonic() >= self._due):
             return ()
         started = time.thread_time()
-        limits, self._bytes_then = self.limits(None), private_bytes
+        limits, self._bytes_then = self.shared(), private_bytes
         self._due = time.monotonic() + _IDLE_PER_BUSY * (time.thread_time() - started)
         return limits

@@ -129,7 +129,7 @@ class NodeWatch:
             sweep.tasks = sum(max(n - before.get(pid, 0), 0) for pid, n in stats.tasks.items())
             self._pins.step(seconds, stats.pins, roster.borrowed_bytes)
             if touched is not None:
-                notice = self._fit.step(stats.capacity, touched, self._room.limits(None))
+                notice = self._fit.step(stats.capacity, touched, self._room.shared())
                 self._notice(sweep, "store", notice)
         sweep.lent = self._stats.lent if self._stats else (0, 0)
         if too_large := self._fit.finding:

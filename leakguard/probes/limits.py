@@ -26,23 +26,22 @@ class _Node(NamedTuple):
     swap_free: int
 
 
+def process_limit(size_bytes: int, private_bytes: int) -> Limit:
+    return Limit(PROCESS_LIMIT, size_bytes, private_bytes, f"process:{os.getpid()}")
+
+
 def read_limits(
-    process_memory_limit: int | None,
-    private_bytes: int | None,
     under_ray: bool,
     *,
     ray_config: Mapping[str, object] | None = None,
     environ: Mapping[str, str] = os.environ,
     root: Path = Path("/"),
 ) -> tuple[Limit, ...]:
-    """The limits on this process, the narrowest first. One that cannot be read is left out.
+    """Those that it shares with others, the narrowest first. One that cannot be read is left out.
 
     `ray_config` is the cluster's `_system_config`, which wins over the `RAY_*` variables.
     """
     limits = []
-    if process_memory_limit is not None and private_bytes is not None:
-        scope = f"process:{os.getpid()}"
-        limits.append(Limit(PROCESS_LIMIT, process_memory_limit, private_bytes, scope))
     from_proc = _node_from_proc(root)
     node = from_proc or _node_from_psutil()
     for path, cgroup in limited_cgroups(root):

@@ -3,6 +3,7 @@ import os
 import psutil
 import pytest
 
+from leakguard.guard.room import Room
 from leakguard.probes.limits import read_limits
 
 GIB = 1024**3
@@ -42,7 +43,7 @@ def v1(root, path, limit, usage=4):
 
 
 def limits(root, under_ray=False, environ=None, **more):
-    return read_limits(None, None, under_ray, root=root, environ=environ or {}, **more)
+    return read_limits(under_ray, root=root, environ=environ or {}, **more)
 
 
 def table(*args, **kwargs):
@@ -159,11 +160,10 @@ def test_what_cannot_be_read_is_left_out(tmp_path, membership):
     assert table(tmp_path) == [NODE]
 
 
-def test_the_process_limit_needs_a_reading(tmp_path):
-    node(tmp_path)
-    own, _ = read_limits(800, 300, False, root=tmp_path)
+def test_the_process_limit_needs_a_reading():
+    (own,) = Room(800, None).own(300)
     assert (own.free_bytes, own.scope) == (500, f"process:{os.getpid()}")
-    assert len(read_limits(800, None, False, root=tmp_path)) == 1
+    assert Room(800, None).own(None) == Room(None, None).own(300) == ()
 
 
 def test_without_proc_psutil_tells_the_node(tmp_path):
