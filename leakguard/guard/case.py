@@ -54,6 +54,10 @@ class Case:
     def causes(self) -> tuple[Cause, ...]:
         return self._explanation.causes if self._explanation else ()
 
+    @property
+    def is_looking(self) -> bool:
+        return self._inquiry is not None
+
     def step(self, sample: Sample, growth: Growth | None) -> None:
         """Without `growth`, the look is for the name of a pile of graphs."""
         self._looks.fuse(self._step, sample, growth)

@@ -75,7 +75,7 @@ class Course:
 
     @property
     def is_calm(self) -> bool:
-        return self._last is not None and self._last.is_calm and not self._last.findings
+        return self._last is not None and self._last.is_calm
 
     def follow(self, reading: Reading) -> Reading:
         """The same reading, with what is known from this process's earlier lives."""
@@ -85,7 +85,7 @@ class Course:
             if self._last and self._last.sample.private_bytes is not None:
                 self._rises.append(sample.private_bytes - self._last.sample.private_bytes)
                 if self._rises[-1] >= _LEAST_GAIN:
-                    self._steps.append((self._readings, self._rises[-1]))
+                    self._steps.append((sample.iteration, self._rises[-1]))
             self._readings += 1
             self._note_limits(reading.limits)
             if self._first is None:
@@ -177,10 +177,11 @@ class Course:
 
     def _step_bytes(self) -> int:
         """Of large rises that recur, however far apart, as those of an evaluation runner do."""
-        if len(self._steps) < 2:
+        if len(self._steps) < 2 or self._last is None:
             return self.past.step_bytes if self.past else 0
         (earlier, one), (latest, other) = self._steps
-        return min(one, other) if self._readings - latest <= 2 * (latest - earlier) else 0
+        recurs = self._last.sample.iteration - latest <= 2 * (latest - earlier)
+        return min(one, other) if recurs else 0
 
     def _squeeze(self, limit: Limit, rate: float, extra_bytes: int) -> Squeeze:
         # A look inside takes a few percent, and a leak may come in steps. One jump is no step.

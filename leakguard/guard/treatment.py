@@ -92,6 +92,10 @@ class Treatments:
         self._dropped: dict[Kind, tuple[Fix, int, int]] = {}
         """What it achieved, how often it has been tried, and when it may be again."""
 
+    @property
+    def are_running(self) -> bool:
+        return bool(self._running)
+
     def step(self, iteration: int) -> bool:
         """Whether the process is now as the remedies leave it, and so fit to be judged."""
         settled = True

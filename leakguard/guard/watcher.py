@@ -110,7 +110,9 @@ class Watcher:
         limits = self._forecast_fuse(
             self._room.shared_if_growing, sample.private_bytes or 0, leaking
         )
-        busy = findings or limits or self._cases or self._graphs.is_following
+        unexplained = (limits or self._cases) and not findings
+        looking = any(case.is_looking for case in self._cases.values())
+        busy = unexplained or looking or self._treatments.are_running or self._graphs.is_following
         return Reading(sample, findings, limits or (), self._host, not busy)
 
     def finish(self) -> Reading | None:

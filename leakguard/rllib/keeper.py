@@ -18,6 +18,9 @@ from leakguard.rllib.restart import restart_runner
 from leakguard.rllib.workers import Workers
 from leakguard.settings import Settings
 
+# More than a course remembers, so that its rate is that of single iterations by the end.
+_READINGS_IN_SIGHT = 40
+
 
 class Keeper:
     def __init__(
@@ -41,7 +44,7 @@ class Keeper:
             moving.unpack_after_restore(algorithm, luggage, self._move_fuse)
 
     def step(self, algorithm: Any, own: Course, result: dict[str, Any], iteration: int) -> bool:
-        """Between two iterations. Returns whether any process grows toward a limit."""
+        """Between two iterations. Returns whether a limit is in sight."""
         courses = {"algorithm": own, **self._workers.courses_in_service()}
         tight = [Tight(name, c, squeeze) for name, c in courses.items() if (squeeze := c.squeeze())]
         if not tight:
@@ -57,7 +60,7 @@ class Keeper:
                 self._move(algorithm, each, save, iteration)
             elif each.squeeze.readings_left <= 0 and (obstacle := self._obstacle(each)):
                 self._rescue.warn(each.course, each.squeeze, obstacle, save)
-        return True
+        return any(each.squeeze.readings_left <= _READINGS_IN_SIGHT + len(tight) for each in tight)
 
     def _obstacle(self, runner: Tight) -> str | None:
         if not self._acts:

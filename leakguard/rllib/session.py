@@ -106,8 +106,8 @@ class Session:
         own = self._fuse(self._step_own, iteration) or Sample("algorithm", 0, iteration, 0.0)
         self._workers_fuse(self._workers.collect, self._journal)
         self._latest = self._metrics(own)
-        grows = self._keeper_fuse(self._keeper.step, algorithm, self._course, result, iteration)
-        self._is_calm = not grows and self._course.is_calm and self._workers.are_calm
+        is_near = self._keeper_fuse(self._keeper.step, algorithm, self._course, result, iteration)
+        self._is_calm = not is_near and self._course.is_calm and self._workers.are_calm
 
     def _exchange(self, iteration: int | None) -> None:
         self._workers.collect(self._journal)

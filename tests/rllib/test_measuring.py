@@ -57,7 +57,7 @@ def test_short_iterations_are_not_all_read_until_something_grows(tmp_path, monke
     assert all(keys(metrics) == RLLIB_KEYS for metrics in results)
     read = {sample.iteration for sample in samples(tmp_path, "algorithm")}
     assert 20 < len(read & set(range(100, 200))) < 70
-    assert read >= set(range(270, 281))
+    assert any(read >= set(range(first, first + 4)) for first in range(200, 280))
     (finding,) = findings(tmp_path)
     assert finding.bytes_per_iteration == pytest.approx(MIB, rel=0.2)
 
