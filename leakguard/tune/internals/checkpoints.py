@@ -67,18 +67,6 @@ def _remembering_scores(base: Any) -> type:
     return type(base.__name__, (base,), members)
 
 
-class _Pickled:
-    """Is unpickled as the value that its bytes are a pickle of."""
-
-    __slots__ = ("_data",)
-
-    def __init__(self, data: bytes) -> None:
-        self._data = data
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (self._data,)
-
-
 def pickled_in_pieces(manager: Any) -> Iterator[bytes]:
     """A pickle that needs only Ray to load, made with one shelved result in memory at a time.
 
@@ -94,10 +82,10 @@ def pickled_in_pieces(manager: Any) -> Iterator[bytes]:
         def reducer_override(self, value: Any) -> Any:
             if id(value) not in entries or (away := away_of(value)) is None:
                 return super().reducer_override(value)
-            result = _Pickled(mark + struct.pack("I", len(shelved)))
+            result = mark + struct.pack("I", len(shelved))
             shelved.append(away)
             # Pickle sets the attributes in both halves of such a state.
-            return object.__new__, (type(value).__base__,), (present_state(value), result)
+            return object.__new__, _alone(type(value).__base__), (present_state(value), result)
 
     entries = set(map(id, _entries(manager)))
     if not any(map(away_of, _entries(manager))):
@@ -112,6 +100,19 @@ def pickled_in_pieces(manager: Any) -> Iterator[bytes]:
     for match in re.finditer(marked, whole, flags=re.DOTALL):
         away = shelved[struct.unpack("I", match[1])[0]]
         data = cloudpickle.dumps(away.copy()) if away.kept else away.pickled()
-        yield whole[done : match.start()] + pickle.BINBYTES + struct.pack("<I", len(data)) + data
+        yield whole[done : match.start()] + _loading(data)
         done = match.end()
     yield whole[done:]
+
+
+@cache
+def _alone(cls: type) -> tuple[type]:
+    """One tuple for all entries, since a pickler remembers each that it meets."""
+    return (cls,)
+
+
+def _loading(data: bytes) -> bytes:
+    """The opcodes of `pickle.loads(data)`."""
+    function = pickle.GLOBAL + b"pickle\nloads\n"
+    argument = pickle.BINBYTES + struct.pack("<I", len(data)) + data
+    return function + argument + pickle.TUPLE1 + pickle.REDUCE
