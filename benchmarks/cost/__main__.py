@@ -16,7 +16,7 @@ import sys
 from benchmarks.cost.watchers import ARMS
 
 WORKLOADS = ("ppo", "impala", "sweep")
-_ROUNDS_A_PEERS_TURN = 4
+_TURNS_OF_A_PEER = 4
 
 
 class Arm:
@@ -54,9 +54,10 @@ def measure(workload: str, names: list[str], rounds: int, seconds: float) -> Non
                 arms[name] = arm
     turns: dict[str, list[tuple[dict, dict]]] = {name: [] for name in arms}
     shuffle = random.Random(0).sample
+    stride = max(rounds // _TURNS_OF_A_PEER, 1)
     for number in range(rounds):
         # The peers cost so much that a few turns show it.
-        due = [n for n in arms if n in ("bare", "leakguard") or not number % _ROUNDS_A_PEERS_TURN]
+        due = [n for n in arms if n in ("bare", "leakguard") or not number % stride]
         taken = {name: arms[name].turn(seconds) for name in shuffle(due, len(due))}
         for name, turn in taken.items():
             turns[name].append((turn, taken["bare"]))
@@ -82,12 +83,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cost", description=__doc__)
     parser.add_argument("workloads", nargs="*", default=WORKLOADS, help=", ".join(WORKLOADS))
     parser.add_argument("--arms", nargs="+", default=list(ARMS), choices=ARMS)
-    parser.add_argument("--rounds", type=int, default=24)
+    parser.add_argument("--rounds", type=int, default=48)
     parser.add_argument("--seconds", type=float, default=3.0, help="of a turn")
     arguments = parser.parse_args()
     names = list(dict.fromkeys(["bare", *arguments.arms]))
     for workload in arguments.workloads:
-        rounds = arguments.rounds // (4 if workload == "sweep" else 1)  # Its turns are longer.
+        rounds = arguments.rounds // (6 if workload == "sweep" else 1)  # Its turns are longer.
         measure(workload, names, rounds, arguments.seconds)
 
 
