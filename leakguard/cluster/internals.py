@@ -41,6 +41,7 @@ class Actor:
     group: str
     started: float
     resources: dict[str, float]
+    is_dead: bool
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ def live_actors() -> dict[str, Actor]:
 
 
 def actor(actor_id: str) -> Actor | None:
-    """Also one that has died."""
+    """Also one that is still in its constructor, or has died."""
     data = _accessor().get_actor_info(ray.ActorID(bytes.fromhex(actor_id)))
     return _actor(data) if data else None
 
@@ -104,6 +105,7 @@ def _actor(data: bytes) -> Actor:
         group=row.placement_group_id.hex(),
         started=row.start_time / 1000,
         resources={k: v for k, v in row.required_resources.items() if "_group_" not in k},
+        is_dead=row.state == gcs_pb2.ActorTableData.DEAD,
     )
 
 

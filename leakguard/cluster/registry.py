@@ -66,18 +66,23 @@ class Registry:
         self._lives: dict[tuple[str, int], _Life] = {}
         self._latest: dict[str, _Life] = {}
         self._running: dict[str, _Span] = {}
+        self._early: list[Card] = []
         self._groups: dict[str, tuple[Group, tuple[_Life, _Span] | None]] = {}
 
     def update(
         self, news: Iterable[Card | TrialNews], groups: set[str], now: float
     ) -> list[tuple[str, int]]:
         """Returns the name and pid of each guarded process that has died."""
-        heard = list(news)
+        heard: list[Card | TrialNews] = [*self._early, *news]
+        self._early = []
         alive = internals.live_actors()
         for actor in alive.values():
             self._life(actor)
         for item in heard:
-            self._hear(item)
+            if isinstance(item, Card) and item.actor not in alive and _is_starting(item.actor):
+                self._early.append(item)
+            else:
+                self._hear(item)
         ended = []
         for key, life in list(self._lives.items()):
             current = alive.get(life.actor.id)
@@ -106,8 +111,6 @@ class Registry:
         if isinstance(news, Card):
             if life and life.actor.pid == news.pid:
                 life.card = news
-            elif (news.node, news.pid) == (self._driver.node, self._driver.pid):
-                self._driver = news
             return
         if span := self._running.pop(news.trial, None):
             span.end = news.time
@@ -187,6 +190,12 @@ class Registry:
             which = f"{_called(group.name, group.id)}{_holding(group.resources)}"
             if made_by and group.id not in in_use:
                 yield from filter(None, [_left("placement group", which, *made_by)])
+
+
+def _is_starting(actor_id: str | None) -> bool:
+    """Of one that is not listed as alive, which it is only once its constructor has returned."""
+    actor = internals.actor(actor_id) if actor_id else None
+    return actor is not None and not actor.is_dead
 
 
 def _is_ours(actor: Actor) -> bool:
