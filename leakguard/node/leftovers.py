@@ -128,14 +128,16 @@ class Leftovers:
             pid not in members and traces.is_our_users(pid)
             for pid in (*active, *(rows.keys() - before.keys()))
         )
-        has_driver = any(member.part == account.DRIVER for member in members.values())
+        drivers = {pid for pid, member in members.items() if member.part == account.DRIVER}
         for name in new:
             pids = [pid for pid, names in users.items() if name in names]
             if (entry := traces.shm_entry(name)) is None or any(pid not in members for pid in pids):
                 continue
-            if pids or not others_ran:
-                clue = _Clue(entry[1], {members[pid].maker or pid for pid in pids})
-                self._files[name], clue.may_be_drivers = clue, not pids and has_driver
+            makers = {members[pid].maker or pid for pid in pids}
+            # What the driver has open is its own to remove, however many actors have read it.
+            if (pids or not others_ran) and not makers & drivers:
+                may_be_drivers = not pids and bool(drivers)
+                self._files[name] = _Clue(entry[1], makers, may_be_drivers=may_be_drivers)
 
 
 def _pattern(name: str) -> str:

@@ -12,7 +12,7 @@ import pytest
 from leakguard.node import watch
 from leakguard.node.left import Left, findings_on
 from leakguard.node.roster import Member, Pins, Place, RayletStats, Roster, Tenure
-from leakguard.probes import neighbours
+from leakguard.probes import neighbours, traces
 from leakguard.probes.table import ProcTable, PsutilTable, Resident, Row
 from leakguard.records import account, format
 from tests.support import MIB
@@ -191,3 +191,24 @@ def test_a_file_that_may_be_the_drivers_is_judged_only_at_the_end(monkeypatch):
     finally:
         file.unlink()
     assert "may instead be" in finding.description
+
+
+@pytest.mark.parametrize("driver_has_it", [False, True])
+def test_a_file_that_the_driver_has_open_is_not_left_by_an_actor_that_read_it(
+    driver_has_it, monkeypatch
+):
+    made_up, file = MadeUp(monkeypatch), Path(f"/dev/shm/weights-{uuid.uuid4()}")
+    began, driver, actor = time.time() - 100, 1_000_003, 1_000_002
+    users = {actor, driver} if driver_has_it else {actor}
+    monkeypatch.setattr(traces, "shm_in_use", lambda pid: {file.name} if pid in users else set())
+    members = (Member(driver, "driver", account.DRIVER),)
+    file.write_bytes(b"x" * MIB)
+    try:
+        os.utime(file, (began + 10, began + 10))
+        made_up.sweeps(1, members=members, tenures=(Tenure("a", None, actor, began),))
+        made_up.pids = {1_000_001: "raylet", 1_000_004: "worker", driver: "python"}
+        ended = Tenure("a", None, actor, began, began + 20, began + 20)
+        findings = made_up.sweeps(1, members=members, tenures=(ended,), final=True)
+    finally:
+        file.unlink()
+    assert [each.kind for each in findings] == ["descriptor"] * (not driver_has_it)
