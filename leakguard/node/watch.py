@@ -2,14 +2,13 @@
 
 import os
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import psutil
 
 from leakguard.detect import Growth
 from leakguard.failsafe import Fuse
-from leakguard.guard.outlook import Claim, Outlook
+from leakguard.guard.outlook import Outlook
 from leakguard.guard.pins import pinning
 from leakguard.guard.room import Room
 from leakguard.node.books import Books
@@ -20,7 +19,7 @@ from leakguard.node.leftovers import Leftovers
 from leakguard.node.object_store import PinWatch, StoreFit
 from leakguard.node.outside import Outside
 from leakguard.node.roster import Member, Place, RayletStats, Roster
-from leakguard.probes.gpu import device_bytes_by_pid
+from leakguard.probes.nvml import device_bytes_by_pid
 from leakguard.probes.table import Resident, Row, Table, process_table
 from leakguard.probes.traces import store_resident_bytes
 from leakguard.records import format
@@ -110,7 +109,7 @@ class NodeWatch:
     ) -> None:
         samples, claims = self._outside.step(seconds, members, residents, roster.gcs_records)
         sweep.lines += map(format.SampleLine, samples)
-        growing: Sequence[Claim] = [claim for _, claim in claims]
+        growing = [claim for _, claim in claims]
         for (member, _), finding in zip(claims, self._outlook.apply(growing, None), strict=True):
             found.setdefault((member.process, member.pid), []).append(finding)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import psutil
 
-_STATUS = re.compile(rb"\n(VmRSS|RssAnon|RssFile|VmSwap):\s*(\d+)")
+_STATUS = re.compile(rb"\n(VmRSS|RssAnon|VmSwap):\s*(\d+)")
 _ROLLUP = re.compile(rb"\n(Anonymous|Pss_Anon|Pss_File|Pss_Shmem):\s*(\d+)")
 
 
@@ -26,7 +26,6 @@ class Resident(NamedTuple):
     rss_bytes: int
     anonymous_bytes: int | None = None
     """A forked child has its parent's pages in here too, until either writes to them."""
-    file_bytes: int = 0
     swapped_bytes: int = 0
 
 
@@ -69,8 +68,7 @@ class ProcTable:
         sizes = {key: int(kib) << 10 for key, kib in _STATUS.findall(_read(pid, "status"))}
         if b"VmRSS" not in sizes:
             return None
-        files, swapped = sizes.get(b"RssFile", 0), sizes.get(b"VmSwap", 0)
-        return Resident(sizes[b"VmRSS"], sizes.get(b"RssAnon"), files, swapped)
+        return Resident(sizes[b"VmRSS"], sizes.get(b"RssAnon"), sizes.get(b"VmSwap", 0))
 
     def shares(self, pid: int) -> Shares | None:
         """The kernel walks every page for this: milliseconds for a large process."""
