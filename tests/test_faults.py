@@ -1,7 +1,6 @@
 """Whatever goes wrong, training does what it would have done, and the records still open.
 
-`tune/test_killed.py` kills the driver, `rllib/test_measuring.py` kills a runner, and
-`tune/test_sinks.py` has wandb fail.
+`tune/test_killed.py` kills the driver, and `tune/test_sinks.py` has wandb fail.
 """
 
 import importlib
@@ -23,8 +22,11 @@ from ray import tune
 from ray.rllib.callbacks.callbacks import RLlibCallback
 
 from leakguard import Guard
+from leakguard.bridge.mailbox import Luggage
+from leakguard.failsafe import Fuse
 from leakguard.records.folder import folder_at
 from leakguard.records.reader import read_run
+from leakguard.rllib.moving import unpack_after_restore
 from leakguard.tune import TuneLeakGuard
 from tests.fixes import hooks
 from tests.rllib import test_no_grad
@@ -237,6 +239,57 @@ def test_an_exception_in_each_fix_of_tunes_driver(name, cluster, tmp_path, monke
         assert each.get_best_config("score", "max", scope="all") == {"x": 3}
     assert "injected" in caplog.text
     assert opens(tmp_path).streams == 4
+
+
+def test_an_exception_in_the_release_of_the_gpus_cache(cluster, tmp_path):
+    def walk(config):
+        from leakguard.tune import insider
+
+        insider.release_gpu_cache = lambda: (tmp_path / "called").touch() or 1 / 0
+        return {"score": config["x"]}
+
+    options = {"storage_path": str(tmp_path), "verbose": 0, "reuse_actors": True}
+    config = {"x": tune.grid_search([1, 3, 2])}
+    analysis = tune.run(
+        walk, config=config, callbacks=[TuneLeakGuard()], max_concurrent_trials=1, **options
+    )
+    assert sorted(trial.last_result["score"] for trial in analysis.trials) == [1, 2, 3]
+    assert (tmp_path / "called").exists()
+    assert opens(tmp_path).streams == 4
+
+
+def test_an_exception_in_what_a_move_carries_over(cluster, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("leakguard.rllib.moving._settle_in", lambda *_: 1 / 0)
+    with built(ppo("new", guard(tmp_path / "records"))) as algorithm:
+        train(algorithm, 1)
+        expected = weights(algorithm)
+        algorithm.save_to_path(tmp_path / "saved")
+        train(algorithm, 1)
+        unpack_after_restore(algorithm, Luggage(1, {}), Fuse("the move"))
+        algorithm.load_checkpoint(tmp_path / "saved")
+        assert np.array_equal(weights(algorithm), expected)
+        assert algorithm.train()["training_iteration"] == 2
+    assert caplog.text.count("ZeroDivisionError") == 1
+
+
+def test_a_killed_runner_is_restored_as_it_would_be_without_the_guard(cluster, tmp_path):
+    def trained(callback):
+        with built(ppo("new", callback, runners=1)) as algorithm:
+            train(algorithm, 2)
+            group = algorithm.env_runner_group
+            (pid,) = group.foreach_env_runner(lambda _: os.getpid(), local_env_runner=False)
+            os.kill(pid, signal.SIGKILL)
+            # Until it is back, so that both runs sample the same.
+            while group.foreach_env_runner(lambda _: os.getpid(), local_env_runner=False) == [pid]:
+                time.sleep(0.1)
+            while not group.num_healthy_remote_workers():
+                algorithm.restore_env_runners(group)
+            train(algorithm, 2)
+            return weights(algorithm)
+
+    assert np.array_equal(trained(guard(tmp_path)), trained(RLlibCallback))
+    assert len({sample.pid for sample in samples(tmp_path, "env_runner:1")}) == 2
+    assert not opens(tmp_path).findings
 
 
 @pytest.fixture(scope="module")

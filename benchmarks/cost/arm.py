@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from benchmarks.cost import watchers
-from benchmarks.cost.meters import count_steps, own_figures, tree_seconds
+from benchmarks.cost.meters import count_steps, machine_seconds, own_figures, tree_seconds
 from leakguard.bridge.embedded import embedded_ray
 from leakguard.probes.process import read_memory
 
@@ -108,11 +108,12 @@ def serve(workload: str, arm: str, folder: str) -> None:
         print(json.dumps({"error": f"{type(error).__name__}: {str(error)[-200:]}"}), flush=True)
         return
     print(json.dumps({"ready": True}), flush=True)
+    cpu_seconds = machine_seconds if workload == "sweep" else tree_seconds
     for line in sys.stdin:
-        guard, (cpu, overseer) = work.figures()[0], tree_seconds()
+        guard, (cpu, overseer) = work.figures()[0], cpu_seconds()
         started = time.monotonic()
         done = work.run(float(line))
-        wall, (cpu_now, overseer_now) = time.monotonic() - started, tree_seconds()
+        wall, (cpu_now, overseer_now) = time.monotonic() - started, cpu_seconds()
         guard_now, private = work.figures()
         parts = {part: guard_now[part] - guard[part] for part in ("steps", "timers")}
         parts["overseer"] = overseer_now - overseer

@@ -30,6 +30,12 @@ def own_figures() -> Counter[str]:
     return Counter(steps=_in_steps[0], timers=threads)
 
 
+def machine_seconds() -> tuple[float, float]:
+    """As `tree_seconds`, for work whose processes end: Ray's daemons do not count their CPU."""
+    times = psutil.cpu_times()
+    return times.user + times.nice + times.system, 0.0
+
+
 def tree_seconds() -> tuple[float, float]:
     """The CPU of all processes, and that of the overseer."""
     total = overseer = 0.0

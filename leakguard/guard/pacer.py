@@ -1,5 +1,6 @@
 """Keeps the cost of sampling small in a loop that steps thousands of times a second."""
 
+import random
 import threading
 import time
 from collections.abc import Callable
@@ -12,8 +13,9 @@ class Pacer:
     """The `free_steps` are all sampled. Later ones are sampled as often as `share` of the time
     allows, and in any case a few dozen times while the count of steps doubles."""
 
-    def __init__(self, share: float = 0.005, free_steps: int = FREE_STEPS) -> None:
-        self._free_steps = free_steps
+    def __init__(self, share: float = 0.005, free_steps: int | None = None) -> None:
+        self._free_steps = FREE_STEPS if free_steps is None else free_steps
+        self._random = random.Random(0)
         self._share = share
         self.steps = 0
         self._sampling = threading.Lock()
@@ -37,5 +39,7 @@ class Pacer:
         # The lesser of two, so that one look at the heap does not stop the sampling.
         cost, self._cost = min(ended - started, self._cost), ended - started
         if self.steps >= self._free_steps:
-            self._next_step = self.steps * 2 ** (1 / _SAMPLES_A_DOUBLING)
-            self._next_time = ended + min(cost / self._share, 5.0)
+            # At even gaps, a sawtooth of nearly that period would look like a slow ramp.
+            part = self._random.uniform(0.5, 1.0)
+            self._next_step = self.steps * 2 ** (part / _SAMPLES_A_DOUBLING)
+            self._next_time = ended + part * min(cost / self._share / 0.75, 5.0)

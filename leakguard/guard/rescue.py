@@ -83,7 +83,7 @@ class Rescue:
         if course.last is None or _sort_of(course) in self._warned:
             return
         self._warned.add(_sort_of(course))
-        if self._acts and self._mover and course.is_worth_restarting():
+        if self._acts and self._mover and self._asked_at is None and course.is_worth_restarting():
             self._mover.ask_to_move(False, {})
         text = f"{nearing(course, squeeze)}, and cannot be restarted: {obstacle}."
         saved = Fuse("saving a checkpoint")(save) if save and self._acts else None

@@ -36,11 +36,13 @@ def triage(tight: Iterable[Tight], can_restart: Callable[[Tight], bool]) -> Plan
     )
     for group in sharing.values():
         group.sort(key=lambda each: -each.course.gained)
-        culprits = [each for each in group if each.course.gained >= group[0].course.gained / 4]
-        if restarts := list(_enough_for(group, filter(can_restart, culprits))):
+        notable = group[0].course.gained / 4
+        able = list(filter(can_restart, group))
+        matter = sum(each.course.gained for each in able) >= notable
+        if matter and (restarts := list(_enough_for(group, able))):
             plan.restarts += restarts
         else:
-            plan.others += (each for each in culprits if not can_restart(each))
+            plan.others += (t for t in group if t.course.gained >= notable and not can_restart(t))
     return plan
 
 

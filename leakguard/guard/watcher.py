@@ -22,6 +22,8 @@ from leakguard.settings import Settings
 
 _NOTICEABLE_PAUSE = 0.01
 _MAX_SETTLED = 32
+_READINGS_ALERT = 8
+_SECONDS_ALERT = 60.0
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ class Watcher:
         self._probe = probe or ProcessProbe(process)
         self._timed = timed
         self._host = socket.gethostname()
+        self._alert = 0
         self._judge = ProcessJudge(timed)
         # With a replay buffer: judges all growth, so that a look can find what the buffer hides.
         self._gross_judge: ProcessJudge | None = None
@@ -111,9 +114,18 @@ class Watcher:
             self._room.shared_if_growing, sample.private_bytes or 0, leaking
         )
         unexplained = (limits or self._cases) and not findings
-        looking = any(case.is_looking for case in self._cases.values())
-        busy = unexplained or looking or self._treatments.are_running or self._graphs.is_following
-        return Reading(sample, findings, limits or (), self._host, not busy)
+        self._alert = _READINGS_ALERT if unexplained else max(self._alert - 1, 0)
+        return Reading(sample, findings, limits or (), self._host, self._is_calm(findings))
+
+    def _is_calm(self, findings: Sequence[Finding]) -> bool:
+        forecasts = (each.seconds_to_limit for each in findings)
+        return not (
+            self._alert
+            or self._treatments.are_running
+            or self._graphs.is_following
+            or any(case.is_looking for case in self._cases.values())
+            or any(seconds is not None and seconds < _SECONDS_ALERT for seconds in forecasts)
+        )
 
     def finish(self) -> Reading | None:
         """Ends the watch. A look that is under way gives its best answer first."""

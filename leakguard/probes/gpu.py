@@ -6,23 +6,8 @@ from dataclasses import dataclass
 
 from leakguard.failsafe import Fuse
 from leakguard.probes import nvml
-from leakguard.probes.nvml import device_bytes_by_pid
 from leakguard.probes.paced import Pace
 from leakguard.probes.tensors import loaded_torch
-
-__all__ = [
-    "TENSORFLOW_DEVICE",
-    "TORCH_DEVICE",
-    "GpuMemory",
-    "GpuProbe",
-    "Pool",
-    "device_bytes_by_pid",
-    "gpu_visible",
-    "live_bytes",
-    "native_bytes",
-    "tensorflow_bytes",
-    "torch_pools",
-]
 
 TORCH_DEVICE = "cuda"
 TENSORFLOW_DEVICE = "GPU"

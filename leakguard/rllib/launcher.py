@@ -12,9 +12,10 @@ from leakguard.failsafe import Fuse
 from leakguard.rllib.session import Session
 from leakguard.settings import CarriedSettings, Settings
 
+_PART = "RLlibLeakGuard"
+
 # None stands for a guard that is off. Two guards on one algorithm share the first one's session.
 _sessions: weakref.WeakKeyDictionary[Any, Session | None] = weakref.WeakKeyDictionary()
-_adopted: weakref.WeakSet[Any] = weakref.WeakSet()
 _originals: "weakref.WeakValueDictionary[str, Launcher]" = weakref.WeakValueDictionary()
 
 
@@ -32,20 +33,19 @@ class Launcher:
 
     def start(self, algorithm: Any) -> None:
         """Also reaches runners that have just been restarted."""
+        _renew(algorithm)
         if session := self._session(algorithm):
             session.reach_workers()
 
     def step(self, algorithm: Any, result: dict[str, Any]) -> None:
+        _renew(algorithm)
         if session := self._session(algorithm):
             session.step(result)
 
     def _session(self, algorithm: Any) -> Session | None:
-        session = _sessions.get(algorithm)
-        if session and session.is_of_earlier_trial():
-            session.end_trial()
-        elif algorithm in _sessions:
-            return session
-        fuse = Fuse("RLlibLeakGuard")
+        if algorithm in _sessions:
+            return _sessions[algorithm]
+        fuse = Fuse(_PART)
         # In the user's own process a bad variable is theirs to mend; elsewhere it ends nothing.
         settings = fuse(self._settings) if self._carried else self._settings()
         on = settings is not None and settings.mode != "off"
@@ -62,16 +62,21 @@ class Launcher:
 
 def adopt(algorithm: Any, settings: Settings) -> Callable[[dict[str, Any]], None] | None:
     """As each trial starts. For an algorithm that has no guard yet, returns the step of one."""
-    is_new = algorithm not in _sessions
-    if (earlier := _sessions.get(algorithm)) and earlier.is_of_earlier_trial():
-        earlier.end_trial()
-    elif not is_new:
+    if algorithm in _sessions:
+        _renew(algorithm)
         return None
-    if is_new or algorithm in _adopted:
-        _adopted.add(algorithm)
-        session = _sessions[algorithm] = Session(algorithm, settings)
-        session.reach_workers()
-    return partial(_step_adopted, weakref.ref(algorithm)) if is_new else None
+    session = _sessions[algorithm] = Session(algorithm, settings)
+    session.reach_workers()
+    return partial(_step_adopted, weakref.ref(algorithm))
+
+
+def _renew(algorithm: Any) -> None:
+    """Tune has reused the actor, or the algorithm was cleaned up and set up again."""
+    if (earlier := _sessions.get(algorithm)) and earlier.is_outdated():
+        earlier.end_trial()
+        session = _sessions[algorithm] = Fuse(_PART)(Session, algorithm, earlier.settings)
+        if session:
+            session.reach_workers()
 
 
 def _step_adopted(algorithm: Callable[[], Any], result: dict[str, Any]) -> None:

@@ -37,6 +37,7 @@ _SECONDS_BEFORE_OVERSIGHT = 10.0
 
 class Session:
     def __init__(self, algorithm: Any, settings: Settings) -> None:
+        self.settings = settings
         self._algorithm = weakref.ref(algorithm)
         storage = trial_storage(algorithm)
         self._trial = TrialLink(storage) if storage else None
@@ -56,7 +57,6 @@ class Session:
         self._pacer = Pacer(share=0.0025)
         self._is_calm = False
         self._latest: Metrics = {}
-        self._fixes = settings.mode == "fix"
         self._closed = False
         self._fuse = Fuse("watching the algorithm's process")
         self._workers_fuse = Fuse("watching the env runners")
@@ -70,14 +70,16 @@ class Session:
         algorithm.cleanup = self._cleanup
         atexit.register(self.close)
 
-    def is_of_earlier_trial(self) -> bool:
-        """Tune has reused the actor."""
+    def is_outdated(self) -> bool:
+        """It is closed, or of an earlier trial in this actor."""
+        if self._closed:
+            return True
         storage = self._trial and self._fuse(trial_storage, self._algorithm())
         return bool(self._trial and storage and storage.trial_dir_name != self._trial.key)
 
     def end_trial(self) -> None:
         """The actor goes on to another."""
-        fixing = self._fixes and not self._closed
+        fixing = self.settings.mode == "fix" and not self._closed
         if fixing and (fix := Fuse("releasing the GPU's cache")(release_gpu_cache)):
             self._journal.add(FixLine("algorithm", os.getpid(), fix))
         self.close()

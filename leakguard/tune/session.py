@@ -24,7 +24,7 @@ from leakguard.probes.gpu import gpu_visible
 from leakguard.probes.process import read_memory
 from leakguard.records.finding import Finding
 from leakguard.records.folder import folder_at
-from leakguard.records.format import FixLine, ResultLine
+from leakguard.records.format import FixLine
 from leakguard.records.ledger import merge
 from leakguard.records.sample import READINGS_TO_TELL, Sample
 from leakguard.report.announcer import Announcer
@@ -38,8 +38,8 @@ from leakguard.tune.driver import TrialCost
 from leakguard.tune.inbox import Inbox
 from leakguard.tune.internals import moves
 from leakguard.tune.mover import Mover
-from leakguard.tune.results import ResultWatch
 from leakguard.tune.sinks import Sinks
+from leakguard.tune.trial_books import TrialBooks
 from leakguard.tune.trimming import Trimmer
 
 _SECONDS_BETWEEN_COLLECTIONS = 1.0
@@ -62,7 +62,6 @@ class Session:
             for name, part in (
                 ("driver", "watching the driver"),
                 ("results", "measuring results"),
-                ("history", "measuring metric histories"),
                 ("mail", "passing on the findings of trials"),
                 ("insiders", "watching trials from inside"),
             )
@@ -89,7 +88,7 @@ class Session:
         self._pacer = Pacer(share=0.0005, free_steps=0)
         self._sample_driver = partial(self._fuses["driver"], self._step_driver)
         self._sample = Sample("driver", self._pid, 0, 0.0)
-        self._trials: dict[str, ResultWatch] = {}
+        self.trials = TrialBooks(self._journal, self._inbox, self._trimmer)
         self._finished: list[Any] = []
         self._vigil = Vigil(
             "driver",
@@ -101,7 +100,7 @@ class Session:
             is_stuck=lambda: False,
         )
         self._oversight = Oversight(settings, self._journal)
-        self._sinks = controller and Fuse("the loggers")(Sinks, controller, self._latest)
+        self._sinks = controller and Fuse("the loggers")(Sinks, controller, self.trials.for_loggers)
         fixes = settings.mode == "fix"
         self._mover = Mover(controller, self._mailbox) if self._mailbox and fixes else None
         sessions.add(self)
@@ -128,12 +127,6 @@ class Session:
     def findings(self) -> tuple[Finding, ...]:
         return merge((*self._journal.ledger.all(), *self._inbox.ledger.all()))
 
-    def trial_findings(self, trial_id: str) -> tuple[Finding, ...]:
-        """In its results, and from the guard in its process."""
-        if (watch := self._trials.get(trial_id)) is None:
-            return ()
-        return self._journal.ledger.of((watch.process, self._pid)) + self._inbox.of(watch.folder)
-
     def on_start(self, trial: Any) -> None:
         self._cost.note_start(trial.trial_id)
         self._trimmer.on_start(trial)
@@ -154,59 +147,31 @@ class Session:
         if self._mover:
             self._mover.on_save(trial)
 
-    def _latest(self, trial: Any) -> tuple[Finding, ...]:
-        """For its loggers, as a trial ends and afterwards."""
-        if trial.trial_id in self._trials:
-            return self._all_of(trial)
-        return self._inbox.of(trial.storage.trial_dir_name)
-
-    def _all_of(self, trial: Any) -> tuple[Finding, ...]:
-        """Its own findings, and those of the driver and the cluster, which have no logger."""
-        shared = (each for each in self._journal.ledger.open() if not each.trial)
-        return (*self.trial_findings(trial.trial_id), *shared)
-
     def on_result(self, trial: Any, result: dict[str, Any]) -> None:
         from_trial = result.get(KEY)
         if from_trial is not None and not (isinstance(from_trial, dict) and "leaks" in from_trial):
             return  # The key is the user's own.
         metrics = dict.fromkeys(("result_bytes", "result_keys", "history_bytes"), math.nan)
-        metrics |= self._fuses["results"](self._measure, trial, result) or {}
+        if sample := self._fuses["results"](self.trials.measure, trial, result):
+            self._cost.note_result(sample)
+            metrics["result_bytes"], metrics["result_keys"] = (
+                sample.result_bytes,
+                sample.result_keys,
+            )
+            metrics["history_bytes"] = known(sample.history_bytes)
         self._pacer.step(self._sample_driver)
         self._vigil.end_iteration()
         metrics["driver_rss_bytes"] = known(self._sample.rss_bytes)
-        ledger = self._journal.ledger
         # A guard that adds its own count to the result is ahead of its letters.
-        in_trial = (
-            ledger.of((f"trial:{trial.trial_id}", self._pid))
-            if from_trial
-            else self.trial_findings(trial.trial_id)
-        )
-        leaks = leak_metrics(ledger.of(("driver", self._pid)) + in_trial)
+        in_trial = (self.trials.in_results if from_trial else self.trials.findings)(trial.trial_id)
+        leaks = leak_metrics(self._journal.ledger.of(("driver", self._pid)) + in_trial)
         if self._gpu:
             metrics["gpu_bytes"] = known(self._sample.gpu_bytes)
         if from_trial:
             metrics, leaks = metrics | from_trial, join_leak_metrics(leaks, from_trial)
         result[KEY] = metrics | leaks
         if self._sinks:
-            self._sinks.tell(trial, self._all_of(trial), result)
-
-    def _measure(self, trial: Any, result: dict[str, Any]) -> dict[str, float]:
-        if (watch := self._trials.get(trial.trial_id)) is None:
-            watch = self._trials[trial.trial_id] = ResultWatch(
-                trial.trial_id, trial.storage.trial_dir_name
-            )
-        history = self._fuses["history"](internals.history_size, trial)
-        sample, findings = watch.step(result, history, time.monotonic() - self._started)
-        self._cost.note_result(sample)
-        self._journal.write(watch.process, ResultLine(sample))
-        self._journal.set_findings(
-            (watch.process, self._pid), self._trimmer.credit(trial, findings)
-        )
-        return {
-            "result_bytes": sample.result_bytes,
-            "result_keys": sample.result_keys,
-            "history_bytes": known(sample.history_bytes),
-        }
+            self._sinks.tell(trial, self.trials.for_loggers(trial), result)
 
     def _step_driver(self) -> None:
         self._sample = Sample("driver", self._pid, 0, 0.0)
@@ -223,9 +188,7 @@ class Session:
     def on_step_end(self) -> None:
         while self._finished:
             trial = self._finished.pop()
-            if watch := self._trials.pop(trial.trial_id, None):
-                self._journal.retire((watch.process, self._pid))
-            self._inbox.end(trial.storage.trial_dir_name)
+            self.trials.end(trial)
             self._trimmer.on_end(trial)
             self._fuses["driver"](self._count_trial, trial)
         if (now := time.monotonic()) >= self._collect_at:
@@ -239,9 +202,7 @@ class Session:
 
     def _count_trial(self, trial: Any) -> None:
         self._cost.trimming = self._trimmer.active
-        history = (
-            None if self._cost.trimming else self._fuses["history"](internals.history_size, trial)
-        )
+        history = None if self._cost.trimming else self.trials.history(trial)
         seconds, private = time.monotonic() - self._started, read_memory().private_bytes
         self._cost.add(trial.trial_id, seconds, private, history[0] if history else 0)
 

@@ -29,7 +29,7 @@ class LeakStopper(Stopper):  # type: ignore[misc]
         metrics = result.get(KEY)
         in_trial = isinstance(metrics, dict) and metrics.get("leaks", 0) > 0
         results = self._leaking.pop(trial_id, 0) + 1
-        heard = (finding for session in sessions for finding in session.trial_findings(trial_id))
+        heard = (finding for session in sessions for finding in session.trials.findings(trial_id))
         if not in_trial and not any(finding.verdict == "leak" for finding in heard):
             return False
         if results < self._patience:

@@ -10,7 +10,7 @@ from dataclasses import asdict
 from leakguard import Guard
 from leakguard.explain import look
 from leakguard.fixes.gpu_cache import release_gpu_cache
-from leakguard.probes import gpu, nvml, paced
+from leakguard.probes import nvml, paced
 from leakguard.probes.gpu_limit import read_gpu_limits
 from leakguard.probes.process import ProcessProbe
 
@@ -90,7 +90,7 @@ def not_started():
     said = watch(lambda _: kept.append(torch.ones(MIB // 2)))
     return said | {
         "fix": release_gpu_cache(),
-        "is_listed": os.getpid() in (gpu.device_bytes_by_pid() or ()),
+        "is_listed": os.getpid() in (nvml.device_bytes_by_pid() or ()),
         "started": [torch.cuda.is_initialized(), nvml.cuda_in_use() != before],
     }
 
@@ -103,7 +103,7 @@ def native():
     if nvml.own_bytes() is None:
         raise Skip("NVML does not list this process, as under MIG or in some containers")
     driver, address = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint64()
-    return watch(iterate) | {"listed": gpu.device_bytes_by_pid()[os.getpid()]}
+    return watch(iterate) | {"listed": nvml.device_bytes_by_pid()[os.getpid()]}
 
 
 def release():

@@ -40,7 +40,7 @@ def listings():
 
 def view():
     limit = read_gpu_limits().get("gpu_bytes")
-    by_pid = gpu.device_bytes_by_pid()
+    by_pid = nvml.device_bytes_by_pid()
     return {
         "own": ProcessProbe("test").sample(1).gpu_process_bytes,
         "all": by_pid and {"me" if pid == ME else pid: size for pid, size in by_pid.items()},

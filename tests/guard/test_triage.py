@@ -78,5 +78,12 @@ def test_the_trial_is_moved_for_its_own():
     assert least > 0
 
 
+def test_many_small_runners_count_together_beside_one_large_process():
+    restarts, moves, least = live(24, 1, 10 * MIB, 60 * GIB, 260, own_rate=50 * MIB)
+    assert restarts
+    assert not moves
+    assert least > 0
+
+
 def test_a_slow_leak_on_a_vast_and_crowded_node_is_far_from_a_kill():
     assert live(1, 1, MIB // 4, 9 * GIB, 600, size=486 * GIB)[0] == []

@@ -236,6 +236,15 @@ def test_a_failure_in_a_runner_does_not_kill_it(tmp_path, monkeypatch, caplog):
     assert caplog.text.count("ZeroDivisionError") == 1
 
 
+def test_an_algorithm_that_is_set_up_again_is_watched_again(tmp_path):
+    with built(ppo("old", guard(tmp_path))) as algorithm:
+        train(algorithm, 1)
+        algorithm.cleanup()
+        algorithm.setup(algorithm.config)
+        assert_complete(train(algorithm, 1))
+    assert sorted(sample.iteration for sample in samples(tmp_path)) == [1, 2]
+
+
 def test_off_and_bad_settings(monkeypatch):
     with pytest.raises(SettingsError, match="no_grad"):
         RLlibLeakGuard.with_settings(nograd="off")

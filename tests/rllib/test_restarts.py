@@ -193,12 +193,13 @@ def test_runners_that_near_the_limit_together_and_one_that_evaluates(tmp_path):
         assert max(sample.private_bytes for sample in seen) < LIMIT
 
 
-def test_when_a_restart_fails_the_user_is_told_in_time(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("leakguard.rllib.keeper.restart_runner", lambda *_: 1 / 0)
-    limited = guard(tmp_path, process_memory_limit=1000 * MIB)
+@pytest.mark.parametrize("part", ["_reseeded", "_take_over"])  # Before the kill, and after it.
+def test_when_a_restart_fails_the_user_is_told_in_time(part, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(f"leakguard.rllib.restart.{part}", lambda *_: 1 / 0)
+    limited = guard(tmp_path, process_memory_limit=950 * MIB)
     with built(ppo("old", limited, runners=1, env=leaky_env(30 * MIB // STEPS))) as algorithm:
-        for _ in range(24):
-            algorithm.train()
+        steps = [algorithm.train()["num_env_steps_sampled_lifetime"] for _ in range(42)]
+    assert set(np.diff(steps)) == {STEPS}
     told = "cannot be restarted: an earlier restart failed. A checkpoint of this iteration is in"
     assert told in capsys.readouterr().err
 

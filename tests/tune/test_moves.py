@@ -124,6 +124,15 @@ def test_a_trial_that_cannot_resume_is_told_so_and_left_running(tmp_path):
     assert list(Path(trial.path).rglob("leakguard-report.html"))
 
 
+def test_a_move_that_fails_leaves_the_trial_running(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("leakguard.tune.internals.moves.resume_elsewhere", lambda *_: 1 / 0)
+    (trial,) = run(a_class(), tmp_path).trials
+    assert [each["training_iteration"] for each in results(trial)] == [*range(1, ITERATIONS + 1)]
+    assert trial.last_result["total"] == sum(range(ITERATIONS))
+    assert caplog.text.count("ZeroDivisionError") == 1
+    assert "Tune went on with it in the same process" in notices(tmp_path)[-1]
+
+
 def test_a_checkpoint_that_would_fail_is_not_asked_for(tmp_path):
     old_style = SimpleNamespace(save_checkpoint=lambda folder: f"{folder}/model.pt")
     assert request_checkpoint(old_style, {}) is None
@@ -267,14 +276,19 @@ def test_a_league_that_has_grown_forbids_a_move():
         assert "modules" in state_left_out(algorithm, first)
 
 
-def test_each_trial_of_a_reused_algorithm_has_its_own_records(tmp_path):
+@pytest.mark.parametrize("afresh", [False, True])
+def test_each_trial_of_a_reused_algorithm_has_its_own_records(afresh, tmp_path):
     class Reusable(PPO):
         def reset_config(self, config):
             self.config = PPOConfig.from_dict(config)
+            if afresh:
+                self.cleanup()
+                self.setup(self.config)
             return True
 
     options = {"num_samples": 2, "reuse_actors": True, "max_concurrent_trials": 1}
-    config, stop = ppo("old").to_dict(), {"training_iteration": 3}
+    config = ppo("old", *[guard(None)] * afresh).to_dict()
+    stop = {"training_iteration": 3}
     trials = run(Reusable, tmp_path, config=config, stop=stop, **options).trials
     assert len({trial.last_result["pid"] for trial in trials}) == 1
     assert [len(samples(trial.path, "algorithm")) for trial in trials] == [3, 3]

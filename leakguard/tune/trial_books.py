@@ -1,0 +1,62 @@
+"""What the driver knows of each trial: from its results, and from the guard in its process."""
+
+import os
+import time
+from typing import Any
+
+from leakguard.failsafe import Fuse
+from leakguard.guard.journal import Journal
+from leakguard.records.finding import Finding
+from leakguard.records.format import ResultLine
+from leakguard.records.sample import ResultSample
+from leakguard.tune import internals
+from leakguard.tune.inbox import Inbox
+from leakguard.tune.results import ResultWatch
+from leakguard.tune.trimming import Trimmer
+
+
+class TrialBooks:
+    def __init__(self, journal: Journal, inbox: Inbox, trimmer: Trimmer) -> None:
+        self._journal = journal
+        self._inbox = inbox
+        self._trimmer = trimmer
+        self._watches: dict[str, ResultWatch] = {}
+        self._history_fuse = Fuse("measuring metric histories")
+        self._started = time.monotonic()
+        self._pid = os.getpid()
+
+    def measure(self, trial: Any, result: dict[str, Any]) -> ResultSample:
+        if (watch := self._watches.get(trial.trial_id)) is None:
+            watch = self._watches[trial.trial_id] = ResultWatch(
+                trial.trial_id, trial.storage.trial_dir_name
+            )
+        sample, findings = watch.step(result, self.history(trial), time.monotonic() - self._started)
+        self._journal.write(watch.process, ResultLine(sample))
+        self._journal.set_findings(
+            (watch.process, self._pid), self._trimmer.credit(trial, findings)
+        )
+        return sample
+
+    def history(self, trial: Any) -> tuple[int, int] | None:
+        return self._history_fuse(internals.history_size, trial)
+
+    def end(self, trial: Any) -> None:
+        if watch := self._watches.pop(trial.trial_id, None):
+            self._journal.retire((watch.process, self._pid))
+        self._inbox.end(trial.storage.trial_dir_name)
+
+    def in_results(self, trial_id: str) -> tuple[Finding, ...]:
+        watch = self._watches.get(trial_id)
+        return self._journal.ledger.of((watch.process, self._pid)) if watch else ()
+
+    def findings(self, trial_id: str) -> tuple[Finding, ...]:
+        """Of a running trial."""
+        watch = self._watches.get(trial_id)
+        return self.in_results(trial_id) + self._inbox.of(watch.folder) if watch else ()
+
+    def for_loggers(self, trial: Any) -> tuple[Finding, ...]:
+        """While it runs, also those of the driver and the cluster, which have no logger."""
+        if trial.trial_id not in self._watches:
+            return self._inbox.of(trial.storage.trial_dir_name)
+        shared = (each for each in self._journal.ledger.open() if not each.trial)
+        return (*self.findings(trial.trial_id), *shared)
