@@ -123,7 +123,7 @@ class Leftovers:
         if not new or len(self._files) >= _MOST_FILES:
             return
         active = [pid for pid, seconds in cpu.items() if seconds != before.get(pid, seconds)]
-        users = {pid: traces.shm_in_use(pid) & new for pid in {*active, *members}}
+        users = {pid: traces.shm_in_use(pid) for pid in {*active, *members}}
         others_ran = earlier is None or any(
             pid not in members and traces.is_our_users(pid)
             for pid in (*active, *(rows.keys() - before.keys()))
@@ -133,10 +133,12 @@ class Leftovers:
             pids = [pid for pid, names in users.items() if name in names]
             if (entry := traces.shm_entry(name)) is None or any(pid not in members for pid in pids):
                 continue
-            makers = {members[pid].maker or pid for pid in pids}
             # What the driver has open is its own to remove, however many actors have read it.
-            if (pids or not others_ran) and not makers & drivers:
-                may_be_drivers = not pids and bool(drivers)
+            if any((members[pid].maker or pid) in drivers for pid in pids):
+                continue
+            makers = {members[pid].maker or pid for pid in pids if users[pid][name]}
+            if makers or not others_ran:
+                may_be_drivers = not makers and bool(drivers)
                 self._files[name] = _Clue(entry[1], makers, may_be_drivers=may_be_drivers)
 
 

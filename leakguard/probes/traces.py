@@ -5,6 +5,7 @@ Each reading is empty where the process has ended or is not ours to read.
 
 import os
 import re
+import stat
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
@@ -71,13 +72,19 @@ def shm_entry(name: str) -> tuple[int, float] | None:
     return None
 
 
-def shm_in_use(pid: int) -> set[str]:
-    """The entries of /dev/shm that it has open or mapped."""
-    paths = list(_open_files(pid).values())
+def shm_in_use(pid: int) -> dict[str, bool]:
+    """The entries of /dev/shm that it has open or mapped, and whether it can write to each."""
+    uses = []
+    for descriptor, path in _open_files(pid).items():
+        if path.startswith(f"{SHM}/"):
+            # The link's own mode shows how the file was opened.
+            with suppress(OSError):
+                uses.append((bool(os.lstat(descriptor).st_mode & stat.S_IWUSR), path))
     with suppress(OSError):
         maps = Path(f"/proc/{pid}/maps").read_text(errors="surrogateescape")
-        paths += re.findall(f" ({SHM}/.*)", maps)
-    return {path.split("/")[3] for path in paths if path.startswith(f"{SHM}/")}
+        mapped = re.findall(rf"(?m)^\S+ .(.).(.) \S+ \S+ \S+ +({SHM}/.*)", maps)
+        uses += [(write + shared == "ws", path) for write, shared, path in mapped]
+    return {path.split("/")[3]: writes for writes, path in sorted(uses)}
 
 
 def store_resident_bytes(raylet: int) -> int | None:

@@ -1,5 +1,6 @@
 """A node's watcher on real processes of this test, with no Ray. The test stands for the raylet."""
 
+import mmap
 import os
 import subprocess
 import sys
@@ -193,22 +194,52 @@ def test_a_file_that_may_be_the_drivers_is_judged_only_at_the_end(monkeypatch):
     assert "may instead be" in finding.description
 
 
-@pytest.mark.parametrize("driver_has_it", [False, True])
-def test_a_file_that_the_driver_has_open_is_not_left_by_an_actor_that_read_it(
-    driver_has_it, monkeypatch
+@pytest.mark.parametrize(
+    ("use", "writes"),
+    [
+        (lambda file: file.open("rb"), False),
+        (lambda file: file.open("ab"), True),
+        (lambda file: mapped(file, "rb", mmap.ACCESS_READ), False),
+        (lambda file: mapped(file, "rb", mmap.ACCESS_COPY), False),
+        (lambda file: mapped(file, "r+b", mmap.ACCESS_WRITE), True),
+    ],
+)
+def test_a_reader_of_shared_memory_is_told_from_a_writer(use, writes):
+    file = Path(f"/dev/shm/a table {uuid.uuid4()}")
+    file.write_bytes(b"x")
+    try:
+        with use(file):
+            assert traces.shm_in_use(os.getpid())[file.name] == writes
+        assert file.name not in traces.shm_in_use(os.getpid())
+    finally:
+        file.unlink()
+
+
+def mapped(file, mode, access):
+    with file.open(mode) as opened:
+        return mmap.mmap(opened.fileno(), 0, access=access)
+
+
+@pytest.mark.parametrize(
+    ("actor_writes", "driver_has_it", "is_left"),
+    [(True, False, True), (True, True, False), (False, False, False)],
+)
+def test_a_file_of_the_drivers_is_not_left_by_an_actor_that_used_it(
+    actor_writes, driver_has_it, is_left, monkeypatch
 ):
     made_up, file = MadeUp(monkeypatch), Path(f"/dev/shm/weights-{uuid.uuid4()}")
     began, driver, actor = time.time() - 100, 1_000_003, 1_000_002
-    users = {actor, driver} if driver_has_it else {actor}
-    monkeypatch.setattr(traces, "shm_in_use", lambda pid: {file.name} if pid in users else set())
+    uses = {actor: {file.name: actor_writes}, driver: {file.name: False} if driver_has_it else {}}
+    monkeypatch.setattr(traces, "shm_in_use", lambda pid: uses.get(pid, {}))
     members = (Member(driver, "driver", account.DRIVER),)
+    made_up.sweeps(1, members=members)
     file.write_bytes(b"x" * MIB)
     try:
         os.utime(file, (began + 10, began + 10))
         made_up.sweeps(1, members=members, tenures=(Tenure("a", None, actor, began),))
         made_up.pids = {1_000_001: "raylet", 1_000_004: "worker", driver: "python"}
         ended = Tenure("a", None, actor, began, began + 20, began + 20)
-        findings = made_up.sweeps(1, members=members, tenures=(ended,), final=True)
+        findings = made_up.sweeps(1, members=members, tenures=(ended,))
     finally:
         file.unlink()
-    assert [each.kind for each in findings] == ["descriptor"] * (not driver_has_it)
+    assert [each.kind for each in findings] == ["descriptor"] * is_left
