@@ -1,5 +1,6 @@
 """`Guard`: the guard for any loop."""
 
+import os
 import sys
 import weakref
 from functools import partial
@@ -119,7 +120,7 @@ def _place() -> _Place:
     from leakguard.bridge.link import ClusterLink
     from leakguard.bridge.system_config import system_config
     from leakguard.bridge.trial import TrialLink, trial_storage
-    from leakguard.bridge.worker import actor_process, is_connected, own_actor
+    from leakguard.bridge.worker import actor_process, is_connected, is_driver, own_actor
 
     if not is_connected():
         return _Place()
@@ -130,4 +131,4 @@ def _place() -> _Place:
     if (actor := own_actor()) is not None:
         actor_id = ray.get_runtime_context().get_actor_id()
         return place._replace(process=actor_process(type(actor).__name__, actor_id))
-    return place
+    return place if is_driver() else place._replace(process=f"worker:{os.getpid()}")

@@ -14,7 +14,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from leakguard import Guard
 from leakguard.cli.check import check
 from leakguard.tune import TuneLeakGuard
-from tests.support import MIB, findings, ours
+from tests.support import MIB, findings, ours, samples
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -107,3 +107,14 @@ def test_a_guard_in_a_forked_child_of_a_trial_does_without_ray(tmp_path):
         return {"status": child.exitcode}
 
     assert run(train, tmp_path)[0].trials[0].last_result["status"] == 0
+
+
+def test_a_guard_in_a_task_has_its_workers_name(tmp_path):
+    @ray.remote
+    def work():
+        with Guard(output_dir=tmp_path) as guard:
+            guard.step()
+        return os.getpid()
+
+    pid = ray.get(work.remote())
+    assert [sample.process for sample in samples(tmp_path)] == [f"worker:{pid}"]
