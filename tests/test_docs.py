@@ -1,7 +1,9 @@
-"""Every example in the README and the manual."""
+"""Every example in the README and the manual. `test_programs.py` runs the demo."""
 
 import re
+import shlex
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -36,6 +38,31 @@ def test_a_program_runs(code, local_only, tmp_path):
 def test_settings_load(code, tmp_path):
     (tmp_path / "settings.yaml").write_text(code)
     assert load_settings(config=tmp_path / "settings.yaml") != Settings()
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("checkout")
+    shutil.copytree(ROOT / "leakguard", folder / "leakguard", ignore=lambda *_: ["__pycache__"])
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, folder)
+    author = "-c user.name=test -c user.email=test@localhost -c commit.gpgsign=false"
+    for command in ("init", "add .", f"{author} commit --message test"):
+        subprocess.run(["git", *command.split()], cwd=folder, check=True)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "command",
+    sorted({c for page in PAGES for c in re.findall(r"pip install [^`\n]*", page.read_text())}),
+)
+def test_an_install_command_works(command, checkout, tmp_path):
+    """With no index, so what it depends on must be installed here already."""
+    words = shlex.split(re.sub("/?path/to/leakguard", str(checkout), command))
+    offline = ("--no-index", "--no-build-isolation", "--dry-run")
+    done = python("-m", *words, *offline, cwd=checkout)
+    assert "does not provide the extra" not in done.stderr
+    assert "Would install leakguard-ray" in done.stdout
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

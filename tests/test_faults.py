@@ -1,6 +1,6 @@
 """Whatever goes wrong, training does what it would have done, and the records still open.
 
-`tune/test_killed.py` kills the driver, and `tune/test_sinks.py` has wandb fail.
+`tune/test_killed.py` kills the driver in a write, and `tune/test_sinks.py` has wandb fail.
 """
 
 import importlib
@@ -24,7 +24,7 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 from leakguard import Guard
 from leakguard.bridge.mailbox import Luggage
 from leakguard.failsafe import Fuse
-from leakguard.records.folder import folder_at
+from leakguard.records.folder import LocalFolder, folder_at
 from leakguard.records.reader import read_run
 from leakguard.rllib.moving import unpack_after_restore
 from leakguard.tune import TuneLeakGuard
@@ -154,33 +154,52 @@ def test_a_resume_from_a_checkpoint(bare_weights, tmp_path):
 
 
 def test_a_hung_runner(cluster, tmp_path):
-    config = ppo("old", guard(tmp_path), runners=2).env_runners(sample_timeout_s=1)
-    config.reporting(metrics_episode_collection_timeout_s=0.1, min_sample_timesteps_per_iteration=1)
-    config.sync_filters_on_rollout_workers_timeout_s = 0.1
-    with built(config) as algorithm:
-        train(algorithm, 2)
-        pid = samples(tmp_path, "env_runner:1")[0].pid
-        os.kill(pid, signal.SIGSTOP)
-        try:
-            results = train(algorithm, 3)
-        finally:
-            os.kill(pid, signal.SIGCONT)
+    def trained(callback):
+        config = ppo("old", callback, runners=2).env_runners(sample_timeout_s=2)
+        config.reporting(metrics_episode_collection_timeout_s=0.1)
+        config.reporting(min_sample_timesteps_per_iteration=1)
+        config.sync_filters_on_rollout_workers_timeout_s = 0.1
+        with built(config) as algorithm:
+            train(algorithm, 2)
+            pid = algorithm.env_runner_group.foreach_env_runner(lambda _: os.getpid())[1]
+            os.kill(pid, signal.SIGSTOP)
+            try:
+                return train(algorithm, 3), weights(algorithm)
+            finally:
+                os.kill(pid, signal.SIGCONT)
+
+    results, guarded = trained(guard(tmp_path))
+    assert np.array_equal(guarded, trained(RLlibCallback)[1])
     assert all(result["env_runner_private_bytes"] > 100 * MIB for result in results)
     assert samples(tmp_path, "env_runner:2")[-1].iteration >= 4
     assert not opens(tmp_path).findings
 
 
-def sweep(folder, callbacks, kill=False):
+def sweep(folder, callbacks, trials=2, kill=False):
+    def die(in_a_write):
+        from leakguard.records.folder import LocalFolder
+
+        def append(self, name, data, whole=LocalFolder.append):
+            if data:
+                whole(self, name, data[:-10])
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        if in_a_write:
+            LocalFolder.append = append
+            tune.report({"score": -1})
+            time.sleep(60)
+        os.kill(os.getpid(), signal.SIGKILL)
+
     def walk(config):
         generator = random.Random(config["seed"])
         for step in range(5):
             if kill and step == 3 and not (mark := Path(folder, f"{config['seed']}")).exists():
                 mark.touch()
-                os.kill(os.getpid(), signal.SIGKILL)
+                die(in_a_write=config["seed"])
             tune.report({"score": generator.random()})
 
     options = {"resources_per_trial": {"cpu": 1}, "max_failures": 1, "reuse_actors": True}
-    config = {"seed": tune.grid_search([*range(2 if kill else 12)])}
+    config = {"seed": tune.grid_search([*range(trials)])}
     analysis = tune.run(
         walk, config=config, callbacks=callbacks, storage_path=str(folder), verbose=0, **options
     )
@@ -198,11 +217,48 @@ def test_killed_trials(cluster, tmp_path):
     run = opens(tmp_path)
     assert not run.findings
     assert run.streams >= 3
+    assert len(run.problems) == 1
+
+
+@pytest.fixture(params=["full disk", "read-only disk", "jumping clock"])
+def records_under_a_fault(request, tmp_path, monkeypatch, caplog):
+    """An `output_dir`, while this process has the fault."""
+    if request.param == "jumping clock":
+        real, start = time.time, time.monotonic()
+        years = lambda: (0, 1, -1)[int(3 * (time.monotonic() - start)) % 3]  # noqa: E731
+        monkeypatch.setattr(time, "time", lambda: real() + 86400 * 365 * years())
+    elif request.param == "full disk":
+        full = Path("/dev/full")
+        monkeypatch.setattr(LocalFolder, "append", lambda self, name, data: full.write_bytes(data))
+    yield "/sys/records" if request.param == "read-only disk" else tmp_path / "records"
+    said = "".join(record.getMessage() for record in caplog.get_records("call"))
+    assert said.count("cannot write records") == ("disk" in request.param)
+    assert "is now off" not in said
+    assert not opens(tmp_path).findings
+
+
+def test_a_sweep_under_a_fault(cluster, records_under_a_fault, tmp_path):
+    assert sweep(tmp_path, [TuneLeakGuard(output_dir=records_under_a_fault)]) == scores(2)
+
+
+@pytest.fixture(scope="module")
+def weights_after_four(cluster):
+    with built(ppo("new", RLlibCallback)) as algorithm:
+        train(algorithm, 4)
+        return weights(algorithm)
+
+
+def test_an_algorithm_under_a_fault(weights_after_four, records_under_a_fault):
+    with built(ppo("new", guard(records_under_a_fault))) as algorithm:
+        for _ in range(4):
+            time.sleep(0.2)
+            assert train(algorithm, 1)[0]["rss_bytes"] > 100 * MIB
+        assert np.array_equal(weights(algorithm), weights_after_four)
 
 
 def test_many_trials_that_write_to_one_folder_at_once(cluster, tmp_path):
     records = tmp_path / "records"
-    assert sweep(tmp_path, [TuneLeakGuard(output_dir=records)]) == scores(12)
+    assert sweep(tmp_path, [TuneLeakGuard(output_dir=records)], 12) == scores(12)
     assert (opens(records).streams, opens(records).problems) == (13, ())
     inside = [each for each in samples(records) if each.process.startswith("trial:")]
     assert len(inside) == 12 * 5

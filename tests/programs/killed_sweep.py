@@ -1,6 +1,7 @@
 """A sweep that can be killed and restored.
 
-Usage: killed_sweep.py start|restore STORAGE. When started, its fourth trial never ends.
+Usage: killed_sweep.py start|restore STORAGE. When started, its fourth trial never ends, and once
+there is a file called `stall`, the driver's next write of records stops half way and removes it.
 """
 
 import json
@@ -24,8 +25,17 @@ def train(config):
 os.environ["HANG"] = "1" if action == "start" else ""
 ray.init(num_cpus=1, include_dashboard=False, object_store_memory=100 << 20)
 if action == "start":
+    from leakguard.records.folder import LocalFolder
     from leakguard.tune import LeakStopper, TuneLeakGuard
 
+    def append(self, name, data, whole=LocalFolder.append):
+        if data and os.path.exists("stall"):
+            whole(self, name, data[:-10])
+            os.remove("stall")
+            time.sleep(600)
+        whole(self, name, data)
+
+    LocalFolder.append = append
     tune.Tuner(
         train,
         param_space={"seed": tune.grid_search([1, 2, 3, 4, 5])},

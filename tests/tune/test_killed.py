@@ -41,6 +41,9 @@ def test_a_killed_sweep_leaves_its_records_and_restores_with_or_without_leakguar
             while len(lines(storage, ResultLine)) < 160 or saved_as_finished(storage / "sweep") < 3:
                 assert driver.poll() is None
                 time.sleep(0.2)
+            (stall := tmp_path / "stall").touch()
+            while stall.exists():
+                time.sleep(0.1)
             # Stopped between two of Tune's own snapshots, which it does not write atomically.
             driver.send_signal(signal.SIGSTOP)
             while not whole(storage / "sweep"):
@@ -52,7 +55,9 @@ def test_a_killed_sweep_leaves_its_records_and_restores_with_or_without_leakguar
     shutil.rmtree(local, ignore_errors=True)
 
     assert main(["check", str(storage)]) == 0
-    assert "still running, or was killed" in capsys.readouterr().out
+    said = capsys.readouterr()
+    assert "still running, or was killed" in said.out
+    assert "cut" in said.err
     shutil.copytree(storage, tmp_path / "copy")
 
     restored = [
