@@ -44,7 +44,7 @@ def python(*arguments, cwd, env=None, status=0):
 def ours(text):
     """The first lines of leakguard's messages.
 
-    Ray holds a worker's repeated line back, so one of test_sinks.py's can arrive in a later test.
+    Ray forwards a worker's lines late, so one of test_sinks.py's can arrive in a later test.
     """
     said = (line for line in text.splitlines() if "leakguard: " in line)
     return [line for line in said if "(_WandbLoggingActor" not in line]

@@ -15,6 +15,12 @@ libc.malloc.restype = ctypes.c_void_p
 libc.free.argtypes = (ctypes.c_void_p,)
 
 
+@pytest.fixture(autouse=True)
+def _no_earlier_garbage():
+    """Other tests' garbage, freed between two looks, would offset the growth that is measured."""
+    gc.collect()
+
+
 class Simulator:
     def __init__(self):
         self.addresses = []

@@ -174,6 +174,8 @@ def main(facts):
         os.path.exists(f"/dev/shm/{facts['file']}"),
     )
 
+    # Ray 2.50 would attach a new driver to the killed node while it still counts as alive.
+    wait_for(lambda: sum(node["Alive"] for node in ray.nodes()) == 2)
     other = subprocess.Popen([sys.executable, __file__, cluster.address])
     facts["watched_again"] = wait_for(lambda: len(watchers()) == 2)
     other.kill()

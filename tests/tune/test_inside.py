@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import subprocess
+import time
 
 import numpy as np
 import pytest
@@ -95,7 +96,15 @@ def test_what_trials_leave_behind_is_one_finding_for_each_sort(tmp_path):
     assert {each.process for each in found} <= {f"trial:{t.trial_id}" for t in analysis.trials}
 
 
-def test_a_guard_in_a_forked_child_of_a_trial_does_without_ray(tmp_path):
+def wait_for_summary(capsys):
+    """Of a worker's guard. Ray forwards it later, and it must not turn up in the next test."""
+    deadline = time.monotonic() + 30
+    while "leakguard: 1 iteration, too few" not in capsys.readouterr().err:
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def test_a_guard_in_a_forked_child_of_a_trial_does_without_ray(tmp_path, capsys):
     def simulate():
         with Guard() as guard:
             guard.step()
@@ -107,9 +116,10 @@ def test_a_guard_in_a_forked_child_of_a_trial_does_without_ray(tmp_path):
         return {"status": child.exitcode}
 
     assert run(train, tmp_path)[0].trials[0].last_result["status"] == 0
+    wait_for_summary(capsys)
 
 
-def test_a_guard_in_a_task_has_its_workers_name(tmp_path):
+def test_a_guard_in_a_task_has_its_workers_name(tmp_path, capsys):
     @ray.remote
     def work():
         with Guard(output_dir=tmp_path) as guard:
@@ -118,3 +128,4 @@ def test_a_guard_in_a_task_has_its_workers_name(tmp_path):
 
     pid = ray.get(work.remote())
     assert [sample.process for sample in samples(tmp_path)] == [f"worker:{pid}"]
+    wait_for_summary(capsys)
