@@ -189,7 +189,10 @@ def test_runners_that_near_the_limit_together_and_one_that_evaluates(tmp_path):
     assert set(np.diff([each["num_env_steps_sampled_lifetime"] for each in results])) == {2 * STEPS}
     for name in ("1", "2", "eval-1"):
         seen = samples(tmp_path, f"env_runner:{name}")
-        assert len({sample.pid for sample in seen}) == 2
+        # On Ray 2.50 the one that evaluates takes twice the steps, and so needs more restarts.
+        *retired, _ = {sample.pid: sample.private_bytes for sample in seen}.values()
+        assert len(retired) == 1 or (name == "eval-1" and retired)
+        assert min(retired) > 0.75 * LIMIT
         assert max(sample.private_bytes for sample in seen) < LIMIT
 
 
