@@ -44,8 +44,10 @@ def test_settings_load(code, tmp_path):
 def checkout(tmp_path_factory):
     folder = tmp_path_factory.mktemp("checkout")
     shutil.copytree(ROOT / "leakguard", folder / "leakguard", ignore=lambda *_: ["__pycache__"])
-    for name in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, folder)
+    shutil.copy(ROOT / "README.md", folder)
+    # pip would do nothing for the version that is installed already.
+    project = re.sub(r'(?m)^(version = ".*)"', r'\1+test"', (ROOT / "pyproject.toml").read_text())
+    (folder / "pyproject.toml").write_text(project)
     author = "-c user.name=test -c user.email=test@localhost -c commit.gpgsign=false"
     for command in ("init", "add .", f"{author} commit --message test"):
         subprocess.run(["git", *command.split()], cwd=folder, check=True)

@@ -24,8 +24,11 @@ def garbage():
 
 
 def allocator():
-    """The few bytes that stay of each packet keep the heap from shrinking."""
-    packets = [bytearray(b"x") * (120 << 10) for _ in range(8)]
+    """The few bytes that stay of each packet keep the heap from shrinking.
+
+    One or two of them find a hole, by the heap's layout. The rest still make an urgent leak.
+    """
+    packets = [bytearray(b"x") * (120 << 10) for _ in range(10)]
     for packet in packets:
         del packet[32:]
     headers.extend(packets)
