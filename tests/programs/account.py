@@ -29,14 +29,17 @@ class Worker:
 
 
 os.environ["OMP_NUM_THREADS"] = str(2 * os.cpu_count())
-with embedded_ray(num_cpus=1), ClusterGuard(output_dir="records"):
+with embedded_ray(num_cpus=1):
     workers = [Worker.remote() for _ in range(3)]
-    batch = ray.put(np.ones(200 * MIB, np.uint8))
-    ray.get([workers[0].fork.remote(), *(worker.read.remote(batch) for worker in workers)])
-    for _ in range(300):
-        if any("notice" in path.read_text() for path in Path("records").glob("*.jsonl")):
-            break
-        time.sleep(0.2)
-    time.sleep(2)
-    run = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    print(sum(each.memory_full_info().pss for each in run if each.status() != "zombie"))
+    # The notice counts the workers that are there when it is first due.
+    ray.get([worker.__ray_ready__.remote() for worker in workers])
+    with ClusterGuard(output_dir="records"):
+        batch = ray.put(np.ones(200 * MIB, np.uint8))
+        ray.get([workers[0].fork.remote(), *(worker.read.remote(batch) for worker in workers)])
+        for _ in range(300):
+            if any("notice" in path.read_text() for path in Path("records").glob("*.jsonl")):
+                break
+            time.sleep(0.2)
+        time.sleep(2)
+        run = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        print(sum(each.memory_full_info().pss for each in run if each.status() != "zombie"))
