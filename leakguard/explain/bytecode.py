@@ -48,8 +48,8 @@ class Line:
     operations: set[str] = field(default_factory=set)
 
 
-def mentioning(codes: Iterable[CodeType], *names: str) -> Iterator[CodeType]:
-    """The functions, nested ones included, that use any of these names."""
+def mentioning(codes: Iterable[CodeType], *names: str, quoted: bool = False) -> Iterator[CodeType]:
+    """The functions, nested ones included, that use any of these names, if `quoted` as text too."""
     queue = list(codes)
     seen: set[int] = set()
     for code in queue:
@@ -58,6 +58,8 @@ def mentioning(codes: Iterable[CodeType], *names: str) -> Iterator[CodeType]:
         seen.add(id(code))
         queue += (constant for constant in code.co_consts if type(constant) is CodeType)
         used = (*code.co_names, *code.co_varnames, *code.co_freevars, *code.co_cellvars)
+        if quoted:
+            used += tuple(constant for constant in code.co_consts if type(constant) is str)
         if any(name in used for name in names):
             yield code
 
@@ -105,11 +107,12 @@ def lines_adding_to(
 
 
 def places_mentioning(codes: Iterable[CodeType], name: str) -> frozenset[Place]:
+    """In a string too, as `getattr` and `vars` take it."""
     return frozenset(
         line.place
-        for code in mentioning(codes, name)
+        for code in mentioning(codes, name, quoted=True)
         for line in lines_of(code)
-        if name in line.loads or name in line.stores
+        if name in line.loads or name in line.stores or name in line.strings
     )
 
 

@@ -71,6 +71,26 @@ def test_a_local_of_a_running_frame():
     assert (cause.holder, cause.source_text) == ("kept", "kept.append(block())")
 
 
+class Lazy:
+    def with_vars(self):
+        vars(self).setdefault("history", []).append(block())
+
+    def with_getattr(self):
+        vars(self).setdefault("history", [])
+        getattr(self, "history").append(block())  # noqa: B009
+
+
+@pytest.mark.parametrize(
+    ("method", "start"), [("with_vars", "vars(self)"), ("with_getattr", "getattr(self")]
+)
+def test_a_line_that_names_its_holder_in_a_string_beats_a_namesake(method, start):
+    """`Env` adds to a `history` too."""
+    lazy = Lazy()
+    cause = only_cause(getattr(lazy, method), {"lazy": lazy})
+    assert cause.holder == "lazy.history"
+    assert cause.source_text.startswith(start)
+
+
 def test_a_module_global():
     cause = only_cause(lambda: CACHE.setdefault(len(CACHE), block()))
     CACHE.clear()
