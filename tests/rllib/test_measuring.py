@@ -52,14 +52,20 @@ def test_short_iterations_are_not_all_read_until_something_grows(tmp_path, monke
                 vars(self).setdefault("kept", []).append(np.ones(MIB, np.uint8))
 
     monkeypatch.setattr("leakguard.rllib.session.Pacer", lambda share: Pacer(share / 100, 0))
-    with built(ppo("old", LeaksLate, guard(tmp_path))) as algorithm:
+    told = []
+    with built(ppo("old", LeaksLate, guard(tmp_path, on_finding=told.append))) as algorithm:
         results = train(algorithm, 280)
     assert all(keys(metrics) == RLLIB_KEYS for metrics in results)
     read = {sample.iteration for sample in samples(tmp_path, "algorithm")}
     assert 20 < len(read & set(range(100, 200))) < 70
     assert any(read >= set(range(first, first + 4)) for first in range(200, 280))
+    assert told[0].bytes_per_iteration == pytest.approx(MIB, rel=0.2)
+    # For a while the leak refills what the look has freed, and so seems slower.
     (finding,) = findings(tmp_path)
-    assert finding.bytes_per_iteration == pytest.approx(MIB, rel=0.2)
+    low, high = finding.bytes_per_iteration_range
+    assert low < 1.1 * MIB
+    assert high > 0.9 * MIB
+    assert finding.source_text.startswith("vars(self)")
 
 
 @both_stacks
