@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from leakguard.records import format
@@ -39,6 +40,13 @@ def python(*arguments, cwd, env=None, status=0):
     )
     assert done.returncode == status, done.stdout[-3000:] + done.stderr[-6000:]
     return done
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def ours(text):

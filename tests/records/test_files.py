@@ -1,5 +1,4 @@
 import threading
-import time
 
 import pyarrow.fs
 import pytest
@@ -10,18 +9,13 @@ from leakguard.records.folder import LocalFolder, RemoteFolder, folder_at
 from leakguard.records.reader import read_lines, read_run
 from leakguard.records.sample import Sample
 from leakguard.records.writer import Writer
-from tests.support import findings, samples
+from tests.support import findings, samples, wait_for
 
 LEAK = Finding("env_runner:1", "leak", "native", "mend it", fixes=(Fix("a", "b", 1.0, None),))
 
 
 def sample_line(iteration):
     return format.SampleLine(Sample("env_runner:1", 7, iteration, iteration / 2, rss_bytes=5))
-
-
-def wait_for(condition):
-    while not condition():
-        time.sleep(0.01)
 
 
 def test_what_is_written_is_read_back(tmp_path):

@@ -33,6 +33,12 @@ def ppo(stack, *callbacks, runners=0, env="CartPole-v1"):
     return config.training(model={"fcnet_hiddens": [8]})
 
 
+def with_remote_learner(config, learner_class):
+    config.learners(num_learners=1)
+    config._learner_class = learner_class  # Versions of Ray disagree on which method sets it.
+    return config
+
+
 def guard(folder, **settings):
     return RLlibLeakGuard.with_settings(output_dir=folder, **settings)
 

@@ -11,7 +11,7 @@ from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
-from tests.rllib.configs import STEPS, built, guard, ppo
+from tests.rllib.configs import STEPS, built, guard, ppo, with_remote_learner
 from tests.support import findings
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -108,8 +108,7 @@ class Averaging(PPOTorchLearner):
 
 
 def test_a_running_average_in_a_remote_learner(tmp_path):
-    config = ppo("new", guard(tmp_path)).learners(num_learners=1)
-    config._learner_class = Averaging  # Versions of Ray disagree on which method sets it.
+    config = with_remote_learner(ppo("new", guard(tmp_path)), Averaging)
     finding = first_leak(config, tmp_path)
     assert (finding.process, finding.kind) == ("learner:0", "autograd-graph")
     assert finding.holder == "learner.average"

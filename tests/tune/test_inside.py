@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import signal
 import subprocess
-import time
 
 import numpy as np
 import pytest
@@ -15,7 +14,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from leakguard import Guard
 from leakguard.cli.check import check
 from leakguard.tune import TuneLeakGuard
-from tests.support import MIB, findings, ours, samples
+from tests.support import MIB, findings, ours, samples, wait_for
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -98,10 +97,7 @@ def test_what_trials_leave_behind_is_one_finding_for_each_sort(tmp_path):
 
 def wait_for_summary(capsys):
     """Of a worker's guard. Ray forwards it later, and it must not turn up in the next test."""
-    deadline = time.monotonic() + 30
-    while "leakguard: 1 iteration, too few" not in capsys.readouterr().err:
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
+    wait_for(lambda: "leakguard: 1 iteration, too few" in capsys.readouterr().err)
 
 
 def test_a_guard_in_a_forked_child_of_a_trial_does_without_ray(tmp_path, capsys):

@@ -25,7 +25,7 @@ from leakguard.probes.process import read_memory
 from leakguard.records import format
 from leakguard.rllib.moving import lineup, state_left_out
 from leakguard.tune import TuneLeakGuard
-from tests.rllib.configs import STEPS, built, guard, on_stack, ppo
+from tests.rllib.configs import STEPS, built, guard, on_stack, ppo, with_remote_learner
 from tests.support import MIB, findings, lines, samples
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -211,8 +211,7 @@ def test_a_trial_is_moved_for_its_learner_with_what_the_checkpoint_leaves_out(tm
         def on_train_result(self, *, algorithm, result, **kwargs):
             result["first"] = algorithm.env_runner.env.unwrapped.envs[0].unwrapped.first
 
-    config = ppo("new", Tells, env=telling_env()).learners(num_learners=1)
-    config._learner_class = Learner  # Versions of Ray disagree on which method sets it.
+    config = with_remote_learner(ppo("new", Tells, env=telling_env()), Learner)
     config.training(kl_coeff=1.0, kl_target=1000.0)  # So that it is halved in each iteration.
     options = {"config": config, "stop": {"training_iteration": 20}}
     (trial,) = run(config.algo_class, tmp_path, **options).trials
